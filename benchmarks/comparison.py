@@ -26,6 +26,9 @@ def enqueue(bench: Bench) -> None:
         call_rate(bench, trial, 64, share=0.2)  # opens the pool's connections and warms their plans
         bench.record("single", call_rate(bench, trial, 1))
         bench.record("concurrent", call_rate(bench, trial, 64))
+        if not bench.system.is_peer:
+            trial.producer.ask("use_sync")
+            bench.record("single_sync", call_rate(bench, trial, 1))
         trial.verify_stored()
 
 

@@ -43,8 +43,9 @@ def idlers(bench: Bench) -> None:
         workers = [trial.process(meter.url) for _ in range(bench.scaled(30, least=2))]
         trial.start(*workers, concurrency=1, polling_interval=600, recovery_interval=600)
         for count in (2, bench.scaled(20, least=2)):  # the first are a warm-up
-            before = meter.round_trips
+            trips, claims = meter.round_trips, meter.claims
             trial.producer.ask("pace", jobs=trial.expect(Jobs(count)), batch=1, interval=0.2)
             trial.committed(trial.total)
-        bench.record("idle_trips", (meter.round_trips - before) / count)
+        bench.record("idle_claims", (meter.claims - claims) / count)
+        bench.record("idle_trips", (meter.round_trips - trips) / count)
         trial.stop(*workers, finished=trial.loaded)

@@ -16,6 +16,7 @@ class Meter:
     def __init__(self, url: str) -> None:
         self.url = url
         self.round_trips = 0
+        self.claims = 0  # and hand-ins, which are the same call
         self.busy_seconds = 0.0  # from each request to the end of its reply
         self._asked_at: dict[socket.socket, float] = {}
         self._lock = threading.Lock()
@@ -36,6 +37,8 @@ class Meter:
         with client, server, contextlib.suppress(OSError):
             while data := client.recv(1 << 16):
                 self._asked_at[client] = time.monotonic()
+                with self._lock:
+                    self.claims += data.count(b"_call_exchange_")
                 server.sendall(data)
         self._asked_at.pop(client, None)
 

@@ -33,12 +33,9 @@ def publish(results: Results, page: Path) -> None:
 
 
 def _markdown(table: tables.Table) -> str:
-    rule = ["---", *["--:"] * (len(table.header) - 2), "---"]
-    rows = [
-        [label, *cells, verdicts.replace("; ", "<br>").replace("missed", "**missed**")]
-        for label, *cells, verdicts in table.rows
-    ]
-    lines = [f"| {' | '.join(row)} |" for row in (table.header, rule, *rows)]
+    """Without the last column: our targets are nothing to someone who is choosing a queue."""
+    rule = ["---", *["--:"] * (len(table.header) - 1)]
+    lines = [f"| {' | '.join(row[:-1])} |" for row in (table.header, rule, *table.rows)]
     notes = [f"- [{place}] {note}" for place, note in enumerate(table.notes, 1)]
     return "\n".join([*lines, "", *notes]).strip()
 

@@ -61,18 +61,19 @@ COMPARISON = [
             Figure(
                 "drain",
                 "Drain 50,000, jobs/s",
-                at_least(1.25, "graphile"),
+                at_least(1.3, "graphile"),
                 at_least(2.5, "pgqueuer"),
                 at_least(15_000),
             ),
-            Figure("bulk", "Bulk enqueue, jobs/s", at_least(1.5, "best")),
+            Figure("bulk", "Bulk enqueue, jobs/s", at_least(2, "best")),
         ],
         peers="all",
     ),
     Scenario(
         comparison.enqueue,
         [
-            Figure("single", "One enqueue at a time, jobs/s", at_least(1, "best")),
+            Figure("single", "One enqueue at a time, jobs/s", at_least(1.1, "best")),
+            Figure("single_sync", "The same through `.sync`, jobs/s"),
             Figure("concurrent", "64 concurrent callers, jobs/s", at_least(5, "best")),
         ],
         peers="all",
@@ -93,7 +94,7 @@ COMPARISON = [
             Figure(
                 "lanes",
                 "20,000 over 1,000 serial keys, jobs/s",
-                at_least(25, "best"),
+                at_least(40, "best"),
                 at_least(5000),
                 keyed=True,
             )
@@ -220,7 +221,7 @@ GROWTH = [
     Scenario(
         growth.handlers,
         [
-            Figure("plain", "Plain `def` handler, 100 slots, jobs/s"),
+            Figure("plain", "Plain `def` handler, 100 slots, jobs/s", at_least(12_900)),
             Figure("default_async", "Default settings (one slot), `async def`, jobs/s"),
             Figure("default_plain", "Default settings (one slot), plain `def`, jobs/s"),
             Figure("one_lane", "One serial lane, jobs/s"),
@@ -376,7 +377,10 @@ EVERYDAY = [
     ),
     Scenario(
         everyday.idlers,
-        [Figure("idle_trips", "Round trips of 30 idle workers for one job", at_most(5))],
+        [
+            Figure("idle_claims", "One job and 30 idle workers: claims", at_most(5)),
+            Figure("idle_trips", "All their round trips in its 0.2 s, heartbeats included"),
+        ],
         once="all",
     ),
 ]

@@ -91,7 +91,7 @@ def test_targets_are_judged_on_medians():
     _, ours, *_, verdicts = row(found)
     assert ours == "26,000 (10,000 to 90,000)"
     assert verdicts.split("; ") == [
-        "1.30 x Graphile Worker, wanted at least 1.25: met",
+        "1.30 x Graphile Worker, wanted at least 1.3: met",
         "2.00 x PgQueuer, wanted at least 2.5: missed",
         "at least 15,000: met",
     ]
@@ -111,7 +111,7 @@ def test_latency_in_a_lane_is_held_to_the_lowest_of_any_peer():
 @pytest.mark.parametrize("peer", [result(failure="not installed"), result(0.1, drain=[1])])
 def test_a_peer_that_failed_or_did_other_work_gives_no_ratio(peer):
     verdicts = row({"towpath": result(drain=[26_000]), "graphile": peer})[-1]
-    assert verdicts.startswith("at least 1.25 x Graphile Worker: not compared")
+    assert verdicts.startswith("at least 1.3 x Graphile Worker: not compared")
 
 
 def test_a_peer_that_cannot_be_installed_is_reported(tmp_path, monkeypatch):

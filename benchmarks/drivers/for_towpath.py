@@ -21,7 +21,7 @@ def _options(jobs: Jobs, number: int) -> dict[str, Any]:
 
 
 class Towpath(Driver):
-    _has_keys = False
+    _has_keys = _blocks = False
 
     async def install(self) -> None:
         async with Queue(self.url) as queue:
@@ -34,11 +34,17 @@ class Towpath(Driver):
     async def use_keys(self, has_keys: bool) -> None:
         self._has_keys = has_keys
 
+    async def use_sync(self) -> None:
+        self._blocks = True
+
     async def enqueue(self, jobs: Jobs, number: int) -> None:
         options = _options(jobs, number)
         if self._has_keys:
             options["dedup"] = str(number)
-        await self._queue.enqueue("job", {"n": number, "pad": PAD}, **options)
+        if self._blocks:
+            self._queue.sync.enqueue("job", {"n": number, "pad": PAD}, **options)
+        else:
+            await self._queue.enqueue("job", {"n": number, "pad": PAD}, **options)
 
     async def enqueue_many(self, jobs: Jobs, numbers: Sequence[int]) -> None:
         await self._queue.enqueue_many(

@@ -34,6 +34,11 @@ def _under_gevent() -> bool:
     return "gevent.monkey" in sys.modules and sys.modules["gevent.monkey"].is_anything_patched()
 
 
+def can_wait_on_sockets() -> bool:
+    """Whether a caller's own thread or loop can. Windows' loop cannot, and greenlets must not."""
+    return sys.platform != "win32" and not _under_gevent()
+
+
 def start_thread(target: Callable[[], object], name: str) -> None:
     """A thread of the system, which does not keep the process alive."""
     if not _under_gevent():

@@ -160,6 +160,8 @@ class Engine:
         queues = self._spec.queues
         if kind == "work" and (queues is None or subject in queues):
             self._claimer.hint(subject)
+        elif kind == "lookout":
+            self._claimer.lookout.noticed(subject)
         elif kind == "cancel" and subject == str(self._context.worker_id):
             self._dispatcher.cancel_heard = self._exchange.claim_in_flight
             self._heartbeat.hurry()

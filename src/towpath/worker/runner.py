@@ -19,7 +19,7 @@ from towpath.handler.registry import Handler, Hook
 from towpath.handler.run import Context, Run
 from towpath.handler.verdict import Unhandled
 from towpath.runtime import reporting
-from towpath.runtime.threads import DaemonThreads
+from towpath.runtime.threads import DaemonThreads, Waker
 from towpath.storage.calls import work
 from towpath.worker import calling, log_tail, outcomes
 from towpath.worker.batches import Gathering
@@ -50,6 +50,7 @@ class Runner:
         self._registry = context.registry
         self._hand_in = hand_in
         self._threads = DaemonThreads("towpath-handler")
+        self._waker = Waker(context.loop)
         self._processes: Processes | None = None
         self._variables = contextvars.copy_context()
         self._unhandled: set[str] = set()
@@ -179,9 +180,15 @@ class Runner:
             if handler.is_async:
                 return await handler.function(job)
         stop, run.stop = run.stop, None  # cancelling the task would stop nothing
-        call = self._off_loop(handler)
-        run.thread = self._threads.submit(contextvars.copy_context().run, lambda: call([job])[0])
-        result, error = await asyncio.wrap_future(run.thread)
+        variables = contextvars.copy_context()
+        if handler.executor or self._registry.around_run:
+            call = self._off_loop(handler)
+            thread = self._threads.submit(variables.run, lambda: call([job])[0])
+        else:
+            thread = self._threads.submit(variables.run, calling.attempt, handler.function, job)
+        run.thread = thread
+        await self._waker.when_done(thread)
+        result, error = thread.result()
         if error is not None:
             raise error
         run.stop = stop

@@ -158,6 +158,15 @@ def probe(channel: str) -> Operation[bytes]:
     return query("probe_v1(text)", channel, reply=bytes)
 
 
+def give_notice(worker_id: int, queues: list[str]) -> Operation[bool]:
+    """That this worker is their lookout. Returns whether any of them has use for one."""
+    return operation("give_notice_v1(bigint, text[])", worker_id, queues, reply=reading(bool))
+
+
+def hint(queues: list[str]) -> Operation[bytes]:
+    return query("hint_v1(text[])", queues, reply=bytes)
+
+
 def next_wait(queues: list[str] | None) -> Operation[tuple[int | None, bool]]:
     """The job that is due soonest of those that are not yet, and whether a limit is running."""
     return query("next_wait_v1(text[])", queues, reply=decoder(tuple[int | None, bool]))

@@ -6,6 +6,7 @@ and cancelling one waits for the very server that has stopped answering.
 
 import asyncio
 import os
+import select
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,6 +15,7 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_attempts_async, conninfo_to_dict, make_conninfo
 
 from towpath.errors import ConfigurationError, InvalidInput, TowpathError
+from towpath.runtime.platform import can_wait_on_sockets
 from towpath.storage import failures
 from towpath.storage.locate.location import Location
 from towpath.storage.transport.deadline import Deadline
@@ -45,6 +47,7 @@ class Connection:
         self._socket = socket.dup(self._pg.socket)
         self._reply: asyncio.Future[None] | None = None
         self._results: list[pq.abc.PGresult] = []
+        self._is_begun = False  # a borrower has sent a statement, and `fetch` is to finish it
         self._read_again: asyncio.TimerHandle | None = None
         self.on_notify: Callable[[str, str], None] | None = None
         self.closed = asyncio.Event()
@@ -89,14 +92,20 @@ class Connection:
     async def fetch(
         self, sql: bytes, arguments: Sequence[bytes | None] | None = None, *, timeout: float
     ) -> bytes | None:
-        """The first value of the last result. With no arguments, `sql` may be a whole script."""
+        """The first value of the last result. With no arguments, `sql` may be a whole script.
+
+        If a borrower has begun the statement, it is not sent again.
+        """
         if self.closed.is_set():
             raise failures.connection_lost("it was closed")
         self._reply = reply = self._loop.create_future()
-        results = self._results = []
+        results, is_begun, self._is_begun = self._results, self._is_begun, False
         deadline = self._loop.call_later(timeout, self.close, f"no reply in {timeout:.3g} seconds")
         try:
-            self._send(sql, arguments)
+            if is_begun:
+                self._read()
+            else:
+                self._send(sql, arguments)
             self._write()
             await reply
         except psycopg.OperationalError as error:
@@ -132,6 +141,52 @@ class Connection:
             self._pg.send_query_params(sql, list(arguments))
             self._pg.pipeline_sync()
 
+    # While it is on loan, the reactor leaves it alone, and any one thread may use it.
+
+    def can_be_lent(self) -> bool:
+        return self._set_role is None and can_wait_on_sockets()
+
+    def lend(self) -> None:
+        self._loop.remove_reader(self._socket)
+
+    def take_back(self) -> None:
+        if self._is_begun or self.is_quiet():
+            self._loop.add_reader(self._socket, self._read)
+        else:
+            self.close()
+
+    def is_quiet(self) -> bool:
+        """A server speaks to an idle connection only to say that it is closing it."""
+        return not is_readable(self._socket, 0)
+
+    def fileno(self) -> int:
+        return self._socket
+
+    def begin(self, sql: bytes, arguments: Sequence[bytes | None]) -> bool:
+        """Returns whether all of it has gone out."""
+        self._is_begun = True
+        try:
+            self._send(sql, arguments)
+            return not self._pg.flush()
+        except psycopg.OperationalError:
+            return False
+
+    def collect(self) -> bytes | None:
+        """The reply, if it has come whole and well. Anything else is left for `fetch` to judge."""
+        try:
+            self._pg.consume_input()
+            while not self._pg.is_busy():
+                if self._take_result():
+                    break
+            else:
+                return None
+        except psycopg.OperationalError:
+            return None
+        if [result.status for result in self._results] != [pq.ExecStatus.TUPLES_OK]:
+            return None
+        self._is_begun = False
+        return self._results.pop().get_value(0, 0)
+
     def close(self, reason: str = "it was closed") -> None:
         if self.closed.is_set():
             return
@@ -154,6 +209,8 @@ class Connection:
         return error
 
     def _write(self, waited: bool = False) -> None:
+        if self.closed.is_set():
+            return
         try:
             if self._pg.flush():
                 self._loop.add_writer(self._socket, self._write, True)
@@ -194,6 +251,12 @@ class Connection:
                 self._read_again = self._loop.call_later(_TLS_RETRY, self._read)
         except psycopg.OperationalError as error:
             self.close(str(error))
+
+
+def is_readable(descriptor: int, within: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(within * 1000))
 
 
 async def _connect(

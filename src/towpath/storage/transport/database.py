@@ -61,7 +61,7 @@ class Database:
         self._location: Location | None = None
         self._last_connect = 0.0  # how long it took
         self._pools = Pools()
-        self._shared = Pool(self._pools, self._connect_within, settings.pool_size)
+        self.shared = Pool(self._pools, self._connect_within, settings.pool_size)
         self._spare = Pool(self._pools, self._connect_within, 1)
 
     async def call(self, operation: Operation[T], *, urgent: bool = False) -> T:
@@ -89,8 +89,11 @@ class Database:
         deadline = Deadline(timeout or self.settings.timeout, per_step=bool(timeout))
         return operation.decode(await self._reply(operation, deadline, pool, urgent))
 
-    async def execute_by(self, operation: Operation[T], deadline: Deadline) -> T:
-        return operation.decode(await self._reply(operation, deadline))
+    async def execute_by(
+        self, operation: Operation[T], deadline: Deadline, begun: Connection | None = None
+    ) -> T:
+        """begun: a connection of the shared pool, on which a borrower has begun this very call."""
+        return operation.decode(await self._reply(operation, deadline, begun=begun))
 
     @contextlib.contextmanager
     def own_pool(self, *, first: bool = False) -> Iterator[Pool]:
@@ -167,7 +170,7 @@ class Database:
     async def migrate(self) -> bool:
         deadline = Deadline(self.settings.timeout)
         changed = await self._use(
-            self._shared, deadline, lambda connection: self._migrate(connection, deadline), True
+            self.shared, deadline, lambda connection: self._migrate(connection, deadline), True
         )
         self.prepared = True
         return changed
@@ -196,7 +199,7 @@ class Database:
             return
         deadline, schema = Deadline(self.settings.timeout), self.settings.schema
         await self._use(
-            self._shared,
+            self.shared,
             deadline,
             lambda connection: migrate.verify(connection, schema, deadline.for_reply()),
             True,
@@ -222,8 +225,10 @@ class Database:
         deadline: Deadline,
         pool: Pool | None = None,
         urgent: bool = False,
+        begun: Connection | None = None,
     ) -> bytes:
-        await self.prepare(deadline)
+        if not begun:
+            await self.prepare(deadline)
         if self._migrated_at > deadline.began:  # that wait is not counted
             deadline = replace(deadline, began=self._migrated_at)
         if more := transfer_time(operation.arguments):
@@ -237,9 +242,9 @@ class Database:
 
         if pool is None:
             cannot_queue = urgent or deadline.per_step
-            pool = self._spare if cannot_queue and self._shared.is_full() else self._shared
+            pool = self._spare if cannot_queue and self.shared.is_full() else self.shared
         try:
-            reply = await self._use(pool, deadline, send, operation.repeatable)
+            reply = await self._use(pool, deadline, send, operation.repeatable, begun)
         except SchemaError:
             self.prepared = False
             raise
@@ -252,11 +257,12 @@ class Database:
         deadline: Deadline,
         action: Callable[[Connection], Awaitable[T]],
         repeatable: bool,
+        begun: Connection | None = None,
     ) -> T:
         """Tries again only where the first try surely changed nothing, or a second does no harm."""
         reconnected = False
         while True:
-            connection = await pool.take(deadline.for_step())
+            connection, begun = begun or await pool.take(deadline.for_step()), None
             try:
                 return await action(connection)
             except Contended:

@@ -110,7 +110,7 @@ class Handle:
     async def enqueue(self, specs: list[JobSpec], connection: object) -> list[Enqueued]:
         if connection is None and len(specs) == 1 and can_share(specs[0]):
             batcher = self._opened().batchers["dedup_key" in specs[0].options]
-            return [await result_of(batcher.add(specs[0]))]
+            return [await batcher.enqueue(specs[0])]
         return await self.call(produce.enqueue(specs), connection)
 
     async def wait(self, job_id: int, timeout: float) -> bytes:

@@ -36,16 +36,29 @@ class Pool:
         pools.members.append(self)
 
     def is_full(self) -> bool:
+        self._pools.recall_loan()
         return self._permits.locked()
 
     async def take(self, timeout: float) -> Connection:
         deadline = Deadline(timeout)
+        if self._permits.locked() or not self.has_idle():
+            self._pools.recall_loan()
         await self._permit(timeout)
         try:
             return await self._pools.find(self, deadline)
         except BaseException:
             self._permits.release()
             raise
+
+    async def lend(self, recall: Callable[[], None]) -> Connection | None:
+        """An idle connection that nobody is waiting for, to keep until `recall` is called."""
+        if self.is_full() or not self._pools.has_room():
+            return None
+        if not (self.has_idle() and self.idle[-1].can_be_lent()):
+            return None
+        connection = await self.take(0)
+        self._pools.recall = recall
+        return connection
 
     def give_back(self, connection: Connection) -> None:
         self._pools.put_back(self, connection)
@@ -79,10 +92,20 @@ class Pools:
 
     def __init__(self) -> None:
         self.members: list[Pool] = []
+        self.recall: Callable[[], None] | None = None  # asks for the connection that is on loan
         self._busy = 0  # connections that are in use or being made
         self._refusal = NoRoom()
         self._refused_until = 0.0
         self._line: list[asyncio.Event] = []
+
+    def has_room(self) -> bool:
+        """Whether a call that finds no idle connection can be expected to get a new one."""
+        return not self._line and time.monotonic() >= self._refused_until
+
+    def recall_loan(self) -> None:
+        recall, self.recall = self.recall, None
+        if recall:
+            recall()
 
     async def find(self, pool: Pool, deadline: Deadline) -> Connection:
         if pool.has_idle() and (pool.first or not self._line):
@@ -105,6 +128,7 @@ class Pools:
         self._wake()
 
     def close_idle(self) -> None:
+        self.recall_loan()
         for pool in self.members:
             pool.close_idle()
         self._refused_until = 0
@@ -125,6 +149,7 @@ class Pools:
 
     async def _wait_in_line(self, pool: Pool, deadline: Deadline) -> Connection | None:
         """None once the server may be asked again."""
+        self.recall_loan()
         turn = asyncio.Event()
         self._line.insert(0 if pool.first else len(self._line), turn)
         try:

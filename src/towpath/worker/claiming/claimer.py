@@ -11,6 +11,7 @@ from towpath.storage.calls.wire import Exchanged
 from towpath.storage.transport.outage import Outage
 from towpath.storage.transport.pool import Pool
 from towpath.worker.claiming.exchange import Exchange
+from towpath.worker.claiming.lookout import Lookout
 from towpath.worker.claiming.rota import Rota
 from towpath.worker.dispatcher import Dispatcher
 
@@ -42,9 +43,16 @@ class Claimer:
         self._backlog_found = backlog_found
         self._second_looks: Iterator[float] = iter(())
         self._hinted: set[str] = set()  # since an exchange last found nobody committing
+        self.lookout = Lookout(context, self._look, exchange.timeout)
 
     def hint(self, queue: str | None) -> None:
         """There may be work in that queue, or with None, in any."""
+        if queue is None or self._exchange.rota:  # a rota leaves some queues unvisited
+            self._look(queue)
+        else:
+            self.lookout.hinted(queue)
+
+    def _look(self, queue: str | None) -> None:
         if rota := self._exchange.rota:
             if queue is None:
                 rota.hurry_poll()
@@ -92,6 +100,7 @@ class Claimer:
     async def _step(self, pool: Pool) -> float:
         """Returns how long there is nothing more to do."""
         exchange = self._exchange
+        await self.lookout.repeat_dropped(pool)
         if exchange.outbox or len(self._context.held) < self._settings.concurrency:
             await exchange.poll(pool)
         if not (traded := await exchange.trade(pool, self._dispatcher.may_claim())):
@@ -99,6 +108,7 @@ class Claimer:
         reply, runs = traded
         if runs:
             self._dispatcher.accept(runs)
+            self.lookout.found_work()
         if reply.backlogs:
             self._backlog_found.set()
         if reply.many_queues and not exchange.rota:
@@ -106,7 +116,16 @@ class Claimer:
         await exchange.raise_floors(pool)
         if reply.more or exchange.outbox or (runs and len(runs) == exchange.wanted):
             return 0
+        if not runs and self._is_all_quiet(reply):
+            await self.lookout.found_nothing(pool)
         return await self._idle(pool, reply)
+
+    def _is_all_quiet(self, reply: Exchanged) -> bool:
+        """Whether another worker would learn nothing from a look that its next poll will not."""
+        if reply.due_in is not None and reply.due_in < self._settings.polling_interval:
+            return False
+        is_in_flux = reply.committing or reply.many_queues or self._context.wake.is_set()
+        return self._exchange.wanted > 0 and not is_in_flux
 
     async def _idle(self, pool: Pool, reply: Exchanged) -> float:
         if self._settings.burst and self._exchange.wanted and not self._context.held:

@@ -26,6 +26,12 @@ CALL _define_entry_point('has_work_v1',
     '_queues text[], _lookahead float8',
     '_has_work(_queues, _lookahead)');
 CALL _define_entry_point('body_v1', '_id bigint', '_body(_id)');
+CALL _define_entry_point('give_notice_v1',
+    '_worker bigint, _queues text[]',
+    '_give_notice(_worker, _queues)');
+CALL _define_entry_point('hint_v1',
+    '_queues text[]',
+    '(SELECT count(_notify(''work'', queue)) FROM unnest(_queues) AS queue)');
 CALL _define_entry_point('probe_v1', '_channel text', 'pg_notify(_channel, '''') IS NULL');
 
 CALL _define_entry_point('checkpoint_v2',

@@ -161,16 +161,18 @@ DECLARE
     _now timestamptz;
     _stopped stopped_run[];
     _places bigint[];
+    _given bigint;
+    _settled settlement[];
     _statuses jsonb;  -- by place
 BEGIN
     PERFORM nextval('tick');  -- the floor on due times counts on this coming before the clock is read
     _now := clock_timestamp();
-    WITH owned AS MATERIALIZED (
-        SELECT given.*, held.ctid AS held_row
-        FROM ROWS FROM (json_to_recordset(_outcomes) AS (
+    WITH given AS (
+        SELECT * FROM ROWS FROM (json_to_recordset(_outcomes) AS (
             id bigint, token bigint, outcome text, delay float8, until timestamptz, error text,
-            traceback text, cursor text)) WITH ORDINALITY AS given
-        CROSS JOIN LATERAL (
+            traceback text, cursor text)) WITH ORDINALITY
+    ), owned AS MATERIALIZED (
+        SELECT given.*, held.ctid AS held_row FROM given CROSS JOIN LATERAL (
             SELECT ctid FROM running WHERE id = given.id AND token = given.token AND worker_id = _worker
             FOR UPDATE SKIP LOCKED
         ) held
@@ -180,8 +182,13 @@ BEGIN
             running, outcome, due_at => coalesce(until, _now + _seconds(coalesce(delay, 0))),
             error => error, traceback => traceback, cursor => cursor::json) AS stopped
     )
-    SELECT array_agg(stopped ORDER BY id), array_agg(place ORDER BY id) INTO _stopped, _places FROM taken;
-    SELECT jsonb_object_agg(unnest, status) INTO _statuses FROM unnest(_places, _settle_runs(_stopped));
+    SELECT array_agg(stopped ORDER BY id), array_agg(place ORDER BY id), (SELECT count(*) FROM given)
+    INTO _stopped, _places, _given FROM taken;
+    _settled := _settle_runs(_stopped);
+    IF cardinality(_places) = _given THEN
+        RETURN ARRAY(SELECT status FROM unnest(_places, _settled) ORDER BY unnest);
+    END IF;
+    SELECT jsonb_object_agg(unnest, status) INTO _statuses FROM unnest(_places, _settled);
     RETURN ARRAY(
         SELECT coalesce(_statuses ->> ordinality::text, CASE WHEN _owns(id, token, _worker) THEN 'busy' END,
                         _recorded_status(id, token, _worker), 'refused')

@@ -29,6 +29,20 @@ BEGIN
     RETURN _id;
 END $$;
 
+-- Tells the other workers that this one is the lookout of these queues (worker/claiming/lookout.py). A few
+-- workers need none, and nor does a queue with jobs that only some of them can run. Returns whether any did.
+CREATE OR REPLACE FUNCTION _give_notice(_worker bigint, _queues text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM _notify('lookout', concat_ws(':', _worker, workers, served))
+    FROM unnest(_queues) AS served CROSS JOIN LATERAL (
+        SELECT count(*) AS workers FROM _online_worker WHERE queues IS NULL OR served = ANY (queues)
+    ) fleet
+    WHERE workers > 4 AND (
+        SELECT true FROM scheduled WHERE queue = served AND unhandled IS NOT NULL ORDER BY unhandled LIMIT 1
+    ) IS NULL;
+    RETURN FOUND;
+END $$;
+
 -- The (1-based) places of the runs that were lost or cancelled. It gives up rather than wait for a
 -- table, as during CLUSTER or VACUUM FULL: the news can wait for the next beat, and the renewal
 -- cannot. A run is not lost while its leases are renewed in time, so no cap rests on this.
