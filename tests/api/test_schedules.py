@@ -71,7 +71,8 @@ async def test_a_schedule_removed_from_the_code_stops_firing(url, sql):
         await new.start_worker()
         await new.schedule("witness", NewJob("witness"), every=0.2)
         await until(lambda: len(sql("SELECT 1 FROM towpath.jobs WHERE type = 'witness'")) >= 2)
-        assert [schedule.name for schedule in await new.get_schedules()] == ["witness"]
+        listed = {schedule.name: schedule.retired for schedule in await new.get_schedules()}
+        assert listed == {"tick": True, "witness": False}
     assert len(sql("SELECT 1 FROM towpath.jobs WHERE type = 'tick'")) == len(fired)
 
 

@@ -1,4 +1,4 @@
-"""A lone caller enqueues on a connection that is lent to it. Nothing else about the call changes."""
+"""A lone caller enqueues on a connection that is lent to it. Nothing else changes."""
 
 import asyncio
 import threading

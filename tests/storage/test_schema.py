@@ -1,3 +1,4 @@
+import re
 import socket
 import uuid
 
@@ -15,7 +16,7 @@ from towpath import (
 )
 from towpath.storage.schema import script as schema
 
-from tests.support import PATIENCE
+from tests.support import PATIENCE, ROOT
 
 
 def works(queue):
@@ -153,3 +154,15 @@ def test_configure_names_the_database_before_first_use_and_not_after(url, empty_
         queue.configure(url)
         with pytest.raises(ConfigurationError, match="before its first use"):
             queue.configure(empty_url)
+
+
+def test_todays_code_calls_each_entry_point_and_none_that_is_kept_for_older_releases():
+    def defined_in(name):
+        scripts = "".join(path.read_text() for path in (ROOT / "src").rglob(name))
+        return set(re.findall(r"_define_entry_point\('(\w+)'", scripts))
+
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    called = set(re.findall(r"\b[a-z_]+_v\d+\b", source)) - {"_v1"}
+    called |= {"run_now_v1", "replay_v1", "purge_v1"}  # named by their action
+    assert called == defined_in("entry_points.sql")
+    assert not called & defined_in("compatibility.sql")

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -108,6 +109,21 @@ def test_old_and_new_work_side_by_side_through_the_migration(
     dead = next(str(row[0]) for row in stored if row[4] == "dlq")
     for command in ("job", "replay", "run-now", "cancel", "purge"):
         json.loads(old_command(command, dead, "--json"))
+    with Queue(empty_url) as queue:
+        for command, only in (("purge", "old-producer:wide"), ("replay", "new-producer:wide")):
+            assert queue.sync.get_dlq(lane=only)
+            old_command(command, "--lane", only, *["--yes"] * (command == "purge"))
+            assert not queue.sync.get_dlq(lane=only)
+
+
+def test_every_function_that_it_calls_is_still_there(release, sql):
+    folder = release.checkout / "src/towpath/storage/operations"
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    strings = " ".join(re.findall(r'"([^"\n]*)"', source))
+    called = {f"{name}_v1" for name in re.findall(r"\b(_[a-z_]+)\(", strings)}
+    defined = sql("SELECT proname FROM pg_proc WHERE pronamespace = 'towpath'::regnamespace")
+    assert len(called) > 40
+    assert called - {name for (name,) in defined} == set()
 
 
 def run_its_tests(release, python, *paths):

@@ -1,4 +1,4 @@
-"""One idle worker answers hints for the others. None of these workers polls, so only a hint helps."""
+"""One idle worker answers hints for the others. None of them polls, so only a hint helps."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,7 @@ async def fleet(url, queue, monkeypatch):
             return not any(lookout_of(each)._unanswered for each in queues)
         await ended(queue, await queue.enqueue("quick"))
         await asyncio.sleep(0.1)  # only to spare the database; the condition decides
+        return False
 
     async def meet(job):
         await barrier.wait()

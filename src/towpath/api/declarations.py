@@ -64,8 +64,9 @@ class Declarations(Client):
         An async one runs on the worker's event loop, a plain one in a thread, and either kind in
         a child process with executor="process". Job options become defaults for this type.
 
-        retry_on: the exceptions that are worth another attempt. Any other goes to the DLQ.
-        grace: how long an interrupted child process has to clean up before it is killed.
+        Args:
+            retry_on: The exceptions that are worth another attempt. Any other goes to the DLQ.
+            grace: How long an interrupted child process has to clean up before it is killed.
         """
         if callable(type):
             raise InvalidInput(

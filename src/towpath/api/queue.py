@@ -35,16 +35,19 @@ _DEFAULT_RETENTION = timedelta(days=7)
 class Queue(Declarations):
     """Connects on first use, so it can live at module level. Any thread, loop or fork may use it.
 
-    retry: the wait before another attempt, as a duration or a function of the failed attempt and,
-    if it takes a second argument, of the exception.
-    retention: how long completed and cancelled jobs are kept, 7 days unless given; None is for
-    good.
-    unhandled_timeout: how long a job may find no worker with its handler before the DLQ takes it.
-    pool_size: the most connections for enqueueing and reading. A worker has up to four more.
-    database_timeout: the deadline for each call to the database.
-    password: a function that is called for each new connection, for tokens that expire.
-    imports: modules that workers, schedulers and child processes import, and producers do not.
-    on_failure: the default for that job option, below a task's own: a type's name, or a task.
+    Args:
+        database_url: By default `TOWPATH_DATABASE_URL`, or failing all else an embedded server.
+        schema: The PostgreSQL schema, which towpath needs to itself.
+        migrate: Whether first use installs or upgrades that schema.
+        retry: The wait before another attempt, as a duration or a function of the failed attempt
+            and, if it takes a second argument, of the exception.
+        retention: How long completed and cancelled jobs are kept. None keeps them for good.
+        unhandled_timeout: How long a job may find no worker with its handler before the DLQ.
+        pool_size: The most connections for enqueueing and reading. A worker has up to four more.
+        database_timeout: The deadline for each call to the database.
+        password: A function that is called for each new connection, for tokens that expire.
+        imports: Modules that workers, schedulers and child processes import, and producers do not.
+        on_failure: The default for that job option, below a task's own: a type's name, or a task.
     """
 
     def __init__(
@@ -132,8 +135,9 @@ class Queue(Declarations):
     ) -> None:
         """Has `job` enqueued at each tick, until `unschedule`. It replaces a schedule of that name.
 
-        catch_up: which missed ticks get a job: the "latest", "all" (the last 100), or "none".
-        overlap: if False, a tick is skipped while the previous tick's job is unfinished.
+        Args:
+            catch_up: Which missed ticks get a job: the "latest", "all" (the last 100), or "none".
+            overlap: If False, a tick is skipped while the previous tick's job is unfinished.
         """
         name = checks.name("A schedule's name", name)
         recurrence = Recurrence(cron, every, timezone, catch_up, overlap)

@@ -45,7 +45,7 @@ class Command(click.Command):
             return super().invoke(ctx)
 
 
-class Group(click.Group):
+class Group(Command, click.Group):
     """Lists its commands under headings."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -63,11 +63,3 @@ class Group(click.Group):
                 formatter.write_dl(
                     [(f"{each.name:15}", each.get_short_help_str(80)) for each in commands]
                 )
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _clear_errors():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with _clear_errors():
-            return super().invoke(ctx)

@@ -77,11 +77,13 @@ def create_app(
 ) -> ASGIApp:
     """The dashboard of `queue`, to mount under any prefix.
 
-    authorize: is given each Starlette Request, and may be async. It returns True to let the request
-        in, False to refuse it, or a Response to send instead, such as a redirect to a login page.
-    read_only: hides every button and refuses every change.
-    hosts: the names that the site goes by, as "ops.example.com" or "*.example.com"; "*" leaves the
-        check to your site. localhost and IP addresses always pass.
+    Args:
+        authorize: Is given each Starlette Request, and may be async. It returns True to let the
+            request in, False to refuse it, or a Response to send instead, such as a redirect to a
+            login page.
+        read_only: Hides every button and refuses every change.
+        hosts: The names that the site goes by, as "ops.example.com" or "*.example.com"; "*" leaves
+            the check to your site. localhost and IP addresses always pass.
     """
     if not isinstance(queue, Client):
         checks.refuse("queue", "a Queue", queue)

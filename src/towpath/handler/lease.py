@@ -10,7 +10,7 @@ from towpath.handler.run import Link, Run
 from towpath.handler.verdict import Deferred
 from towpath.model import checks
 from towpath.model.checks import Duration
-from towpath.runtime.blocking import is_blocking, result_of, run_blocking
+from towpath.runtime.blocking import Block, is_blocking, result_of
 from towpath.storage.transport.grant import Grant
 from towpath.storage.transport.handle import Handle
 
@@ -29,7 +29,7 @@ class Grantor(Protocol):
         """Returns whether it was held to the end."""
 
 
-class Lease:
+class Lease(Block):
     """Use it with `async with`, or with `with` in blocking code.
 
     It is renewed while the block runs, and released on any exit. If it is lost, an async block is
@@ -93,17 +93,6 @@ class Lease:
             del self._blocks.open[self]
         if self._lost and error is None:
             raise lost(self.name)
-
-    def __enter__(self) -> Self:
-        return run_blocking(self.__aenter__())
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        run_blocking(self.__aexit__(kind, error, traceback))
 
 
 class Blocks:

@@ -12,7 +12,7 @@ from towpath.model import checks, quota
 from towpath.model.checks import Duration
 from towpath.model.quota import Amount, Quota
 from towpath.model.words import named, span
-from towpath.runtime.blocking import run_blocking
+from towpath.runtime.blocking import Block
 from towpath.storage.calls.quotas import Answer, Correction, Request
 from towpath.storage.calls.wire import Fence
 from towpath.storage.transport.spender import Spender
@@ -40,7 +40,7 @@ class Account(Protocol):
     async def flush(self) -> None: ...
 
 
-class Spending:
+class Spending(Block):
     """Use it with `async with`, or with `with` in blocking code. Entering it takes the amounts."""
 
     def __init__(
@@ -105,17 +105,6 @@ class Spending:
             await self._account.flush()
         finally:
             self._exits.__exit__(kind, error, traceback)
-
-    def __enter__(self) -> Self:
-        return run_blocking(self.__aenter__())
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        run_blocking(self.__aexit__(kind, error, traceback))
 
 
 class RunAccount:

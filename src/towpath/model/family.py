@@ -14,7 +14,8 @@ class Family:
     failed: int
     dlq: int
     cancelled: int
-    spent: dict[str, dict[str, int | float]]  # by quota and unit
+    spent: dict[str, dict[str, int | float]]
+    """What they have spent together, by quota and unit."""
 
     @property
     def total(self) -> int:

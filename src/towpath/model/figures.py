@@ -17,12 +17,16 @@ class TypeInfo:
     completed: int
     dlq: int
     cancelled: int
-    failures: int  # runs that failed, timed out or crashed
-    mean_run: float | None  # of the runs that completed
+    failures: int
+    """Runs that failed, timed out or crashed."""
+    mean_run: float | None
+    """In seconds, over the runs that completed."""
     longest_run: float | None
-    mean_wait: float | None  # from being due to the first start
+    mean_wait: float | None
+    """In seconds, from being due to the first start."""
     longest_wait: float | None
-    spent: dict[str, dict[str, int | float]] = field(default_factory=dict)  # by quota and unit
+    spent: dict[str, dict[str, int | float]] = field(default_factory=dict)
+    """By quota and unit."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,9 +97,11 @@ class Ordering:
 class Dedup:
     """Says when a job with the same queue, type and `key` makes this one a duplicate.
 
-    unfinished: while that job has not ended. retained: while its record is kept.
-    throttle: for `window` after it was enqueued. debounce: until it starts; each duplicate then
-    replaces its payload and puts its start off by `window`, up to `max_wait` in all.
+    - "unfinished": while that job has not ended.
+    - "retained": while its record is kept.
+    - "throttle": for `window` after it was enqueued.
+    - "debounce": until it starts. Each duplicate replaces its payload and puts its start off by
+      `window`, up to `max_wait` in all.
     """
 
     key: str

@@ -24,7 +24,7 @@ _LARGEST_AMOUNT = 10**15
 class Quota:
     """Limits that all workers and queues share, a Rate for each unit that a provider counts:
 
-    Quota("llm", requests=Rate(500, per=60), tokens=Rate(90_000, per=60))
+    `Quota("llm", requests=Rate(500, per=60), tokens=Rate(90_000, per=60))`
     """
 
     name: str
@@ -45,11 +45,16 @@ class QuotaInfo:
     name: str
     limits: dict[str, Rate]
     used: dict[str, int | float]
-    spent: dict[str, int | float]  # ever, in units with no limit too
-    overridden: list[str]  # the units whose limits an operator has set
+    """What each unit's window holds just now."""
+    spent: dict[str, int | float]
+    """All that was ever spent, in units with no limit too."""
+    overridden: list[str]
+    """The units whose limits an operator has set."""
     cool_until: datetime | None
-    waiting: int  # jobs in line; counting stops at 10,000
-    waiters: list[int]  # the first ten of them
+    waiting: int
+    """How many jobs are in line. Counting stops at 10,000."""
+    waiters: list[int]
+    """The ids of the first ten of them."""
     oldest_wait: float
 
 

@@ -54,21 +54,29 @@ class JobInfo:
     headers: Any
     priority: int
     lane: str | None
+    """The key of its `Ordering`."""
     dedup: str | None
     attempts: int
     max_attempts: int
     deferrals: int
     enqueued_at: datetime
     scheduled_for: datetime
-    due_at: datetime | None  # of its next run, while it is pending or retrying
-    started_at: datetime | None  # this and worker_id: of its current or its completing run
+    """When it was first due. Retries do not change it."""
+    due_at: datetime | None
+    """When its next run is due, while it is pending or retrying."""
+    started_at: datetime | None
+    """When its current run began, or the run that completed it."""
     ended_at: datetime | None
     worker_id: int | None
+    """The worker of that run."""
     last_error: str | None
-    parent_id: int | None = None  # the job whose `join` it was enqueued for
-    waiting_for: str | None = None  # in words, while it waits for jobs, an event or a sleep's end
+    parent_id: int | None = None
+    """The job whose `join` it was enqueued for."""
+    waiting_for: str | None = None
+    """In words, while it waits for other jobs, an event or a sleep's end."""
     expires_at: datetime | None = None
-    spent: dict[str, dict[str, int | float]] = field(default_factory=dict)  # by quota and unit
+    spent: dict[str, dict[str, int | float]] = field(default_factory=dict)
+    """What it has spent, by quota and unit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +87,8 @@ class RunInfo:
     worker_id: int
     started_at: datetime
     ended_at: datetime | None
-    outcome: RunOutcome | None  # None while it is still going
+    outcome: RunOutcome | None
+    """How the run ended, or None while it is still going."""
     error: str | None
     traceback: str | None
 
@@ -94,7 +103,8 @@ class Stats:
     failed: int
     dlq: int
     cancelled: int
-    oldest_wait: float  # how long the longest-waiting job has been due
+    oldest_wait: float
+    """The seconds for which the longest-waiting job has been due."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +117,8 @@ class QueueInfo:
     global_concurrency: int | None
     rate: Rate | None
     require_ordering: bool
-    retention: float | None = None  # its own, from `set_queue`
+    retention: float | None = None
+    """Its own retention in seconds, if `set_queue` has given it one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,16 +127,21 @@ class LaneInfo:
 
     queue: str
     key: str
-    concurrency: int | None  # None until a job or an operator has set it
+    concurrency: int | None
+    """The cap in force, or None until a job or an operator has set one."""
     rate: Rate | None
-    overridden: bool  # an operator has set its concurrency or its rate
+    overridden: bool
+    """Whether an operator has set its concurrency or its rate."""
     paused: bool
-    paused_by: int | None  # the job in the DLQ that pauses it
+    paused_by: int | None
+    """The job in the DLQ that pauses it."""
     running: int
-    deferred: int  # jobs that hold a slot but are not due
+    deferred: int
+    """Jobs that hold a slot but are not due."""
     waiting: int
     oldest_wait: float
-    head: int | None  # the job at its front
+    head: int | None
+    """The job at its front."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +151,8 @@ class WorkerInfo:
     id: int
     host: str
     pid: int
-    queues: list[str] | None  # None for all
+    queues: list[str] | None
+    """The queues that it serves, or None for all."""
     types: list[str]
     concurrency: int
     running: int
@@ -154,7 +171,8 @@ class LeaseInfo:
     job_id: int | None
     granted_at: datetime
     expires_at: datetime
-    cooling: bool  # not a grant, but a cool-down
+    cooling: bool
+    """True for a cool-down, and False for a grant."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +191,8 @@ class ScheduleInfo:
     next_at: datetime | None
     last_job_id: int | None
     paused: bool = False
-    retired: bool = False  # it was in the code, and no online worker declares it any more
+    retired: bool = False
+    """Whether it was declared in code that no online worker has any more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,9 +202,12 @@ class Finding:
     code: str
     message: str
     remedy: str
-    queue: str | None = None  # the one that it is about, and the lanes and jobs that it names
+    queue: str | None = None
+    """The queue that it is about."""
     lanes: tuple[str, ...] = ()
+    """The lanes that its message names."""
     jobs: tuple[int, ...] = ()
+    """The jobs that its message names."""
 
 
 @dataclass(frozen=True, slots=True)

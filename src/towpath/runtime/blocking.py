@@ -13,8 +13,10 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from types import TracebackType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from towpath.errors import TowpathError
 from towpath.runtime.platform import new_future, on_reactor
@@ -87,6 +89,22 @@ def promise() -> Future[Any]:
     future: Future[Any] = new_future()
     future.set_running_or_notify_cancel()
     return future
+
+
+class Block(AbstractAsyncContextManager[Any]):
+    """An `async with` block that blocking code can enter by `with`."""
+
+    def __enter__(self) -> Self:
+        run_blocking(self.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        run_blocking(self.__aexit__(kind, error, traceback))
 
 
 class SyncBase(Generic[Owner]):

@@ -69,10 +69,11 @@ async def drain(
     One that is still waiting is pending, and its `waiting_for` says for what. The jobs of a
     batch task that are next to each other in line run as one batch.
 
-    skip_delays: does not stop at delays, backoff, deferrals, sleeps, rates or cool-downs.
-    skip_timeouts: when nothing else can run, lets the next `wait_for` with a timeout time out.
-    raise_errors: raises what a handler raised, once that run has been recorded.
-    max_runs: raises if jobs are still coming after this many runs.
+    Args:
+        skip_delays: Does not stop at delays, backoff, deferrals, sleeps, rates or cool-downs.
+        skip_timeouts: When nothing else can run, lets the next `wait_for` with a timeout time out.
+        raise_errors: Raises what a handler raised, once that run has been recorded.
+        max_runs: Raises if jobs are still coming after this many runs.
     """
     __tracebackhide__ = True
     settings = WorkerSettings.check({"queues": queues})

@@ -30,11 +30,13 @@ class StandInJob(Job):
     """Notes what its handler asks of it. Inside `with`, it is `current_job()`, and a deferral ends
     the block quietly.
 
-    held: the names of leases that someone else holds and of quotas that have no room, so that
-    asking for one defers the job.
-    steps: the values of steps that an earlier run has stored, by name.
-    events: the events that have come, by name. The class TimeoutError stands for a timeout.
-    joins, dependencies: the results of the jobs that have ended; an exception for one that died.
+    Args:
+        held: The names of leases that someone else holds and of quotas that have no room, so that
+            asking for one defers the job.
+        steps: The values of steps that an earlier run has stored, by name.
+        events: The events that have come, by name. The class TimeoutError stands for a timeout.
+        joins: By name, the results of the children; an exception stands for one that died.
+        dependencies: The same list, for the jobs that it came after.
 
     A sleep passes at once. A join or an event that is not given defers the job, and is named in
     `waiting_for`.

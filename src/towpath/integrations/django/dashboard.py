@@ -32,10 +32,11 @@ def dashboard_urls(
     """The dashboard, as in `path("admin/queue/", dashboard_urls())`. It reverses as
     "towpath:dashboard".
 
-    authorize: says which of those who have signed in to `site` may come in. By default superusers,
-        since the dashboard shows every payload. Every change is a POST.
-    read_only: hides every button and refuses every change.
-    backend: as for `get_queue`.
+    Args:
+        authorize: Says which of those who have signed in to `site` may come in. By default
+            superusers, since the dashboard shows every payload. Every change is a POST.
+        read_only: Hides every button and refuses every change.
+        backend: As for `get_queue`.
     """
     if not callable(authorize):
         checks.refuse("authorize", "a function that says whether a request may come in", authorize)

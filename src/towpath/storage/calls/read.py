@@ -88,11 +88,6 @@ def get_job(job_id: int) -> Operation[JobInfo | None]:
     )
 
 
-def has_ended(job_id: int) -> Operation[bool]:
-    """Also true of a job that does not exist."""
-    return query("has_ended_v1(bigint)", checks.job_id(job_id), reply=reading(bool))
-
-
 def history(job_id: int) -> Operation[list[RunInfo]]:
     return query("history_v1(bigint)", checks.job_id(job_id), reply=reading(list[RunInfo]))
 
@@ -238,7 +233,7 @@ def get_leases(limit: int, after: str | None) -> Operation[Page[LeaseInfo]]:
 
 
 def get_schedules(limit: int, after: str | None) -> Operation[Page[ScheduleInfo]]:
-    signature = "get_schedules_v1(jsonb, int)"
+    signature = "get_schedules_v2(jsonb, int)"
     return listing(signature, limit=limit, after=after, item=reading(ScheduleInfo))
 
 

@@ -130,9 +130,3 @@ class Recovered(Struct):
 class Acquired(Struct):
     token: int | None
     cooling_for: float | None
-
-
-class Swept(Struct):
-    done: int
-    cutoff: datetime
-    next: int | None

@@ -37,3 +37,4 @@ CALL _define_entry_point('enqueue_v1',
 CALL _define_entry_point('checkpoint_v1',
     '_id bigint, _token bigint, _worker bigint, _cursor json, _jobs json, _payloads text[], _dedup boolean',
     '_checkpoint(_id, _token, _worker, _cursor, _jobs, _payloads, _dedup)');
+CALL _define_entry_point('has_ended_v1', '_id bigint', 'NOT _is_unfinished(_id)');

@@ -54,5 +54,3 @@ BEGIN
         DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION _commit_cancellations();
     END IF;
 END $$;
-
-CALL _define_entry_point('cancel_at_commit_v1', '_id bigint', '_cancel_at_commit(_id)');

@@ -52,3 +52,8 @@ BEGIN
         SELECT FROM (SELECT * FROM ended WHERE id = _id LIMIT 1) e, (SELECT * FROM job WHERE id = _id LIMIT 1) j
         WHERE status = 'dlq' AND ended_at <= _cutoff AND _matches(_filter, queue, type, lane, cause));
 END $$;
+
+CALL _define_entry_point('count_dlq_v1', '_filter jsonb, _window int', '_count_dlq(_filter, _window)');
+CALL _define_entry_point('sweep_dlq_v1',
+    '_action text, _filter jsonb, _after bigint, _cutoff timestamptz, _batch int',
+    '_sweep_dlq(_action, _filter, _after, _cutoff, _batch)');

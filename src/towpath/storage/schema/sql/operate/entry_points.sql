@@ -13,3 +13,4 @@ CALL _define_entry_point('set_queue_v1',
 CALL _define_entry_point('set_lane_v1',
     '_queue text, _key text, _changes jsonb',
     '_set_lane(_queue, _key, _changes)');
+CALL _define_entry_point('cancel_at_commit_v1', '_id bigint', '_cancel_at_commit(_id)');

@@ -2,7 +2,6 @@
 
 CALL _define_entry_point('now_v1', '', 'clock_timestamp()');
 CALL _define_entry_point('get_job_v1', '_id bigint', '_get_job(_id)');
-CALL _define_entry_point('has_ended_v1', '_id bigint', '_has_ended(_id)');
 CALL _define_entry_point('history_v1', '_id bigint', '_history(_id)');
 CALL _define_entry_point('job_with_history_v1', '_id bigint', '_job_with_history(_id)');
 CALL _define_entry_point('get_jobs_v1',
@@ -44,10 +43,10 @@ CALL _define_entry_point('lane_holders_v1',
 CALL _define_entry_point('get_workers_v1', '_after jsonb, _limit int', '_get_workers(false, _after, _limit)');
 CALL _define_entry_point('get_workers_v2', '_after jsonb, _limit int', '_get_workers(true, _after, _limit)');
 CALL _define_entry_point('get_leases_v1', '_after jsonb, _limit int', '_get_leases(_after, _limit)');
-CALL _define_entry_point('get_schedules_v1',
-    '_after jsonb, _limit int',
-    '_get_schedules(_after, _limit)');
 
 CALL _define_entry_point('explain_v1', '_id bigint, _most int', '_explain(_id, _most)');
 CALL _define_entry_point('doctor_v1', '_flood int, _old float8', '_doctor(_flood, _old)');
 CALL _define_entry_point('check_v1', '', '_check()');
+CALL _define_entry_point('ended_among_v1',
+    '_ids bigint[], _regardless boolean[]',
+    '_ended_among(_ids, _regardless)');

@@ -41,11 +41,6 @@ BEGIN
         WHERE item IS NOT NULL);
 END $$;
 
-CREATE OR REPLACE FUNCTION _has_ended(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN NOT _is_unfinished(_id);
-END $$;
-
 CREATE OR REPLACE FUNCTION _history(_id bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _runs json;

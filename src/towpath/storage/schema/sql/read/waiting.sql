@@ -30,7 +30,3 @@ BEGIN
     RETURN json_build_object('looked_at', _looked_at, 'jobs', (
         SELECT coalesce(json_object_agg(place, job), '{}') FROM unnest(_places, _jobs) AS found (place, job)));
 END $$;
-
-CALL _define_entry_point('ended_among_v1',
-    '_ids bigint[], _regardless boolean[]',
-    '_ended_among(_ids, _regardless)');
