@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import PATIENCE, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 # Allows `await` at the top level, as in `python -m asyncio`.
@@ -19,9 +19,11 @@ if inspect.iscoroutine(_running := eval(_code, globals())):
 """
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+# The tutorial is several files and a shell session, so it has a test of its own.
+PROGRAMS = [page for page in PAGES if BLOCK.search(page.read_text()) and page.stem != "tutorial"]
+
+
+@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, url, processes, tmp_path):
     program = "\n".join(BLOCK.findall(page.read_text()))
     if "django" in program:
@@ -41,7 +43,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_sql_pages_examples_run(sql):
-    page = (ROOT / "docs" / "sql.md").read_text()
+    page = (ROOT / "docs/reference/sql.md").read_text()
     for block in re.findall(r"^```sql\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
         sql(block)
     assert sql("SELECT type, lane FROM towpath.jobs ORDER BY id") == [

@@ -47,7 +47,7 @@ def test_help_loads_neither_the_driver_nor_rich():
 
 @pytest.mark.parametrize("name", main.commands)
 def test_every_command_is_documented_and_takes_the_database_options(offline, name):
-    assert f"`{name}" in (ROOT / "docs/cli.md").read_text()
+    assert f"`{name}" in (ROOT / "docs/reference/cli.md").read_text()
     shown = offline(name, "--help").stdout
     if name not in ("demo", "completion"):
         assert "--database-url" in shown

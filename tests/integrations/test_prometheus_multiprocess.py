@@ -1,4 +1,4 @@
-"""The recipe of docs/observability.md, with workers and a site that are different processes."""
+"""The recipe of docs/guides/observability.md, with workers and a site in separate processes."""
 
 import gc
 import re
@@ -24,7 +24,7 @@ queue.sync.run_worker(burst=True)
 
 
 def test_a_scrape_has_the_gauges_and_the_runs_of_every_process_once(url, processes, tmp_path):
-    page = (ROOT / "docs" / "observability.md").read_text()
+    page = (ROOT / "docs/guides/observability.md").read_text()
     [recipe] = (b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "MultiPro" in b)
     env = {"TOWPATH_DATABASE_URL": url, "PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     assert processes.start("-c", APP, env=env).wait(PATIENCE) == 0

@@ -1,4 +1,4 @@
-"""The grants of docs/deployment.md, run as they are printed there."""
+"""The grants of docs/guides/deployment.md, run as they are printed there."""
 
 import re
 import uuid
@@ -18,7 +18,7 @@ ROLE = re.compile(r"\btowpath_(owner|worker|producer|autoscaler)\b")
 def as_role(request, empty_url):
     """Sets the roles up, and gives the URL of each. Their names are the server's, so are unique."""
     prefix = f"test_{uuid.uuid4().hex}_"
-    section = (ROOT / "docs" / "deployment.md").read_text().partition("## Database roles")[2]
+    section = (ROOT / "docs/guides/deployment.md").read_text().partition("## Database roles")[2]
     blocks = re.findall(r"```sql\n(.*?)```", section, re.DOTALL)
     before, after = (ROLE.sub(rf"{prefix}\1", block) for block in blocks)
 
@@ -110,7 +110,7 @@ def test_an_autoscaler_reads_the_counts_and_no_payload_also_after_an_upgrade(as_
     with psycopg.connect(as_role("worker")) as worker:
         worker.execute("DELETE FROM towpath.of_a_later_release")
 
-    page = (ROOT / "docs" / "deployment.md").read_text()
+    page = (ROOT / "docs/guides/deployment.md").read_text()
     [query] = re.findall(r"```sql\n(SELECT.*?)```", page, re.DOTALL)
     with psycopg.connect(as_role("autoscaler"), autocommit=True) as autoscaler:
         assert autoscaler.execute(query).fetchall() == [(1,)]

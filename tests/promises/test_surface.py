@@ -46,7 +46,7 @@ def test_sync_offers_each_operation_with_the_same_types(owner, twin):
 
 
 def test_the_reference_names_all_that_is_exported():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference/api.md").read_text()))
     names = {
         line.split(".")[-1]
         for line in surface.python()

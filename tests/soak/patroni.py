@@ -21,7 +21,7 @@ from tests.support import PATIENCE, until_sync
 PROGRAMS = ("patroni", "etcd")
 SETTLING = 5 * PATIENCE  # the longest that Patroni may take over one step
 
-# docs/deployment.md gives these to users.
+# docs/guides/deployment.md gives these to users.
 RECIPE = {
     "synchronous_mode": True,
     "synchronous_mode_strict": True,

@@ -96,7 +96,8 @@ def upgrade():
 
 
 def test_under_alembic_a_later_failure_undoes_it_and_the_apps_tables_are_found(empty_url, tmp_path):
-    section = (ROOT / "docs" / "database.md").read_text().partition("## Migrating with Alembic")[2]
+    page = (ROOT / "docs/guides/database.md").read_text()
+    section = page.partition("## Migrating with Alembic")[2]
     recipe = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
     (versions := tmp_path / "versions").mkdir()
     (tmp_path / "env.py").write_text(ENV)

@@ -142,7 +142,7 @@ def test_loading_the_plugin_loads_nothing_else():
 
 def test_the_tests_in_the_manual_pass(project, server_url, monkeypatch):
     monkeypatch.setenv("TOWPATH_TEST_DATABASE_URL", server_url)
-    page = (ROOT / "docs" / "testing.md").read_text()
+    page = (ROOT / "docs/guides/testing.md").read_text()
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     uses_engine = "def test_engine(engine): engine.connect().close()"
     project.makepyfile(test_app="\n".join([*blocks, uses_engine]))

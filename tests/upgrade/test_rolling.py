@@ -112,7 +112,7 @@ def test_old_and_new_work_side_by_side_through_the_migration(
     with Queue(empty_url) as queue:
         for command, only in (("purge", "old-producer:wide"), ("replay", "new-producer:wide")):
             assert queue.sync.get_dlq(lane=only)
-            old_command(command, "--lane", only, *["--yes"] * (command == "purge"))
+            old_command(command, "--lane", only, "--yes")
             assert not queue.sync.get_dlq(lane=only)
 
 

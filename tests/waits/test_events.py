@@ -7,7 +7,7 @@ import pytest
 from towpath import InvalidInput, JobNotFound, WrongStatus
 from towpath.testing import drain
 
-from tests.support import ended
+from tests.support import ended, until
 
 
 async def test_an_early_event_is_kept_and_the_first_of_a_name_wins(queue):
@@ -108,3 +108,13 @@ async def test_a_wait_stands_even_if_its_exception_is_swallowed(queue):
     await queue.enqueue("t")
     [job] = await drain(queue)
     assert (job.status, job.waiting_for) == ("pending", 'the event "go"')
+
+
+async def test_the_log_tells_a_wait_from_a_deferral(queue, caplog):
+    caplog.set_level("INFO", "towpath")
+    queue.register("asks", lambda job: job.sync.wait_for("answer"))
+    queue.register("naps", lambda job: job.move_to_delayed(3600))
+    asks, naps = [(await queue.enqueue(type)).id for type in ("asks", "naps")]
+    await queue.start_worker()
+    await until(lambda: f"Job {asks} ('asks') is waiting; `towpath job {asks}`" in caplog.text)
+    await until(lambda: f"Job {naps} ('naps') was deferred" in caplog.text)

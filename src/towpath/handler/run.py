@@ -213,6 +213,10 @@ class Run:
         # Another part of the handler may have asked to go on at a time, and that must come first.
         self.deferral = self.deferral or _UNTIL_WOKEN
 
+    @property
+    def is_parked(self) -> bool:
+        return self.deferral is _UNTIL_WOKEN
+
     async def checkpoint(
         self, cursor: str, jobs: list[NewJob], group: str | None
     ) -> list[Enqueued]:

@@ -11,6 +11,7 @@ from typing import Any
 from towpath.errors import TowpathError
 from towpath.handler.run import Context, Run
 from towpath.model import checks
+from towpath.model.words import counted
 from towpath.runtime.blocking import promise
 from towpath.runtime.reactor import wait_for
 from towpath.storage.calls import work
@@ -101,7 +102,8 @@ class Engine:
     def _summary(self) -> str:
         queues = self._spec.queues
         where = "all queues" if queues is None else "queues " + ", ".join(map(repr, queues))
-        return f"{where}, concurrency {self._spec.concurrency}, {len(self._spec.types)} job types"
+        types = counted(len(self._spec.types), "job type")
+        return f"{where}, concurrency {self._spec.concurrency}, {types}"
 
     @contextlib.asynccontextmanager
     async def _running(

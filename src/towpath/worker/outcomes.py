@@ -98,6 +98,9 @@ def report(run: Run, fate: Fate) -> None:
     elif run.outcome.error and (kind != "unhandled" or fate == "dlq"):
         # With the handler's context variables, which hold an error tracker's tags and its trace.
         (run.variables or contextvars.Context()).run(_report_failure, run, run.outcome, fate)
+    elif kind == "deferred" and run.is_parked:
+        message = "%s is waiting; `towpath job %d` says for what"
+        log.info(message, str(run), run.claimed.id, extra=run.log_fields)
     elif kind != "unhandled":
         what = "handed back" if kind == "released" else kind
         log.info("%s was %s", str(run), what, extra=run.log_fields)

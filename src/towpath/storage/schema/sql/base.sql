@@ -1,5 +1,5 @@
 -- The small pieces that every topic uses. Names that begin with an underscore are private, like the
--- tables. docs/architecture.md lists the tables, and has a glossary.
+-- tables. docs/explanation/architecture.md lists the tables, and has a glossary.
 --
 -- Two habits recur in all of these files. `LATERAL (... LIMIT 1)` looks rows up one by one through
 -- an index, whatever the statistics say. `OFFSET 0` keeps the planner from merging a subquery into

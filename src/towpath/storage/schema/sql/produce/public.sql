@@ -1,4 +1,4 @@
--- What producers call from SQL. docs/sql.md is the promise.
+-- What producers call from SQL. docs/reference/sql.md is the promise.
 
 CREATE OR REPLACE FUNCTION _require(_holds boolean, _name text, _rule text)
 RETURNS void LANGUAGE sql AS $$
