@@ -88,6 +88,21 @@ def test_a_script_may_patch_while_its_queue_is_in_use(url, queue, processes):
     assert queue.sync.stats().pending == 603
 
 
+CLOSES_AND_EXITS = """
+from gevent import monkey
+monkey.patch_all()
+import sys, towpath
+with towpath.Queue(sys.argv[1]) as queue:
+    queue.sync.enqueue("t")
+"""
+
+
+def test_a_patched_script_exits_cleanly_while_the_queues_thread_is_ending(url, processes):
+    assert [processes.start("-c", CLOSES_AND_EXITS, url).wait(PATIENCE) for _ in range(5)] == [
+        0
+    ] * 5
+
+
 def test_uwsgis_forks_are_noticed_though_it_runs_no_hook(serve, queue):
     get = serve(
         *("-c", "import sys, pyuwsgi; pyuwsgi.run(sys.argv[1:])"),

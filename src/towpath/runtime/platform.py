@@ -7,6 +7,8 @@ busy request would hold up the renewal of leases.
 
 import _thread
 import asyncio
+import atexit
+import collections
 import os
 import sys
 import threading
@@ -20,6 +22,12 @@ T = TypeVar("T")
 
 # gevent leaves this one alone. Hold it only over code that does not wait.
 Lock = _thread.RLock
+
+
+# greenlet crashes if Python ends a thread during a switch, and destroying a hub makes one.
+# So the exit waits for that, and lets none begin. By process id, since a fork may find it held.
+_destroying_hub: collections.defaultdict[int, _thread.RLock] = collections.defaultdict(Lock)
+atexit.register(lambda: _destroying_hub[os.getpid()].acquire(timeout=5))
 
 
 class ReactorLoop(asyncio.SelectorEventLoop):
@@ -49,7 +57,8 @@ def start_thread(target: Callable[[], object], name: str) -> None:
         try:
             target()
         finally:
-            sys.modules["gevent"].get_hub().destroy()  # each thread has one, with descriptors
+            with _destroying_hub[os.getpid()]:
+                sys.modules["gevent"].get_hub().destroy()  # each has one, with descriptors
 
     sys.modules["gevent.monkey"].get_original("_thread", "start_new_thread")(run, ())
 
