@@ -12,9 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.soak import patroni
 from tests.soak.chaos import DECK
 from tests.soak.network import namespaces
-from tests.soak.patroni import PROGRAMS
 from tests.soak.soak import soak
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -89,10 +89,8 @@ def _settle_cluster(parser, options):
             parser.error("--failovers needs --cluster")
         options.failovers, options.faults = 0, options.faults or _KINDS
         return
-    if not all(map(shutil.which, PROGRAMS)):
-        parser.error(
-            "--cluster needs Patroni and etcd (apt install patroni python3-etcd etcd-server)"
-        )
+    if not patroni.is_installed():
+        parser.error("--cluster needs etcd, and Patroni 3.0.3 or newer")
     if "restart" in (options.faults or ()):
         parser.error("--cluster has failovers in place of restarts")
     options.faults = options.faults or [kind for kind in _KINDS if kind != "restart"]

@@ -18,7 +18,6 @@ from towpath.embedded import find_binaries
 from tests.faults.cluster import _AS_OWNER, _new_folder, free_port
 from tests.support import PATIENCE, until_sync
 
-PROGRAMS = ("patroni", "etcd")
 SETTLING = 5 * PATIENCE  # the longest that Patroni may take over one step
 
 # docs/guides/deployment.md gives these to users.
@@ -27,8 +26,8 @@ RECIPE = {
     "synchronous_mode_strict": True,
     "postgresql": {"use_pg_rewind": True},
 }
-# Far below the defaults, so that a failover takes seconds. Patroni 3.2 and later raise ttl to 20.
-_TIMING = {"ttl": 8, "loop_wait": 1, "retry_timeout": 3}
+# The least that Patroni allows, so that a failover is quick.
+_TIMING = {"ttl": 20, "loop_wait": 1, "retry_timeout": 3}
 _SERVER = {
     "fsync": "off",  # only processes are killed, and the kernel keeps what they wrote
     "unix_socket_directories": "",
@@ -37,6 +36,14 @@ _SERVER = {
     "wal_retrieve_retry_interval": "500ms",
 }
 _LOOPBACK = "127.0.0.1"
+
+
+def is_installed():
+    """Before 3.0.3, a frozen primary could wake and take the lead back from its successor."""
+    if not (shutil.which("patroni") and shutil.which("etcd")):
+        return False
+    version = subprocess.check_output(["patroni", "--version"], text=True).split()[-1]
+    return tuple(map(int, version.split(".")[:3])) >= (3, 0, 3)
 
 
 class Machine:
