@@ -163,7 +163,7 @@ def _print(saved: Results) -> None:
                 [*table.header[1:-1], "target"], [*cells, verdicts], strict=True
             ):
                 if cell:
-                    click.echo(f"    {title:17}{cell}")
+                    click.echo(f"    {title:19}{cell}")
         for place, note in enumerate(table.notes, 1):
             click.echo(f"[{place}] {note}")
 
