@@ -14,7 +14,8 @@ from psycopg.conninfo import make_conninfo
 from towpath import NewJob, Ordering, Queue
 
 from tests.faults.fleet import HOLD, complaints, kill, outlast_lease, says
-from tests.support import PATIENCE, until_sync
+from tests.support import PATIENCE, ROOT, until_sync
+from tests.test_docs import BLOCK
 
 START = """
 import asyncio, logging, logging.config, multiprocessing, os, sys, time, towpath
@@ -217,7 +218,7 @@ def test_payloads_that_compress_well_are_not_all_held_at_once(url, worker):
 
 
 @pytest.mark.parametrize("executor", [None, "process"])
-def test_middleware_and_sentry_see_the_real_error_in_the_handlers_scope(
+def test_the_guides_sentry_middleware_sees_the_real_error_in_the_handlers_scope(
     queue, worker, tmp_path, executor
 ):
     source = f"""
@@ -234,24 +235,17 @@ def test_middleware_and_sentry_see_the_real_error_in_the_handlers_scope(
         class Declined(towpath.Fatal):
             pass
 
-        @queue.around_run
-        def track(job):
-            with sentry_sdk.isolation_scope():
-                try:
-                    yield
-                except Declined:
-                    sentry_sdk.capture_exception()
-                    raise
-
         @queue.register("pay", executor={executor!r})
         def pay(job):
             sentry_sdk.set_tag("order", job.payload)
             raise Declined("no funds")
     """
-    worker(source)
+    guide = (ROOT / "docs/guides/observability.md").read_text()
+    [recipe] = [block for block in BLOCK.findall(guide) if "sentry_sdk" in block]
+    worker(textwrap.dedent(source) + recipe)
     [job] = ends(queue, queue.sync.enqueue("pay", "A-7"))
     assert (job.attempts, job.last_error) == (1, "Declined: no funds")
     [event] = map(json.loads, (tmp_path / "events").read_text().splitlines())
     [error] = event["exception"]["values"]
-    assert (error["type"], event["tags"]) == ("Declined", {"order": "A-7"})
+    assert (error["type"], event["tags"]) == ("Declined", {"job_type": "pay", "order": "A-7"})
     assert error["stacktrace"]["frames"][-1]["function"] == "pay"
