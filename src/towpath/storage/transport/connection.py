@@ -276,7 +276,7 @@ async def _connect(
             conninfo = make_conninfo("", **{"connect_timeout": int(share) + 2, **attempt})
             try:
                 async with asyncio.timeout(share):
-                    return await psycopg.AsyncConnection.connect(conninfo, autocommit=True)
+                    return await _attempt(conninfo)
             except psycopg.OperationalError as error:
                 reasons.append(str(error))
             except TimeoutError:
@@ -288,3 +288,22 @@ async def _connect(
     except (psycopg.Error, UnicodeError) as error:
         raise ConfigurationError(f"Cannot use {where}: {location.redact(str(error))}") from None
     raise failures.from_connecting(location.redact("\n".join(reasons)), where) from None
+
+
+async def _attempt(conninfo: str) -> psycopg.AsyncConnection[object]:
+    """In a task of its own, since psycopg 3.2 on Python 3.11 can swallow a cancellation and go on.
+    Its caller would then miss a deadline, or keep a worker from stopping.
+    """
+
+    def discard(_: object) -> None:
+        if not (connecting.cancelled() or connecting.exception()):
+            connecting.result().pgconn.finish()
+
+    connecting = asyncio.create_task(psycopg.AsyncConnection.connect(conninfo, autocommit=True))
+    try:
+        await asyncio.wait([connecting])
+    except asyncio.CancelledError:
+        connecting.cancel()
+        connecting.add_done_callback(discard)
+        raise
+    return connecting.result()
