@@ -47,37 +47,44 @@ def server_url():
         yield url
 
 
-@contextlib.contextmanager
-def _database(server_url, template):
-    name = f"towpath_test_{uuid.uuid4().hex}"
+@pytest.fixture(scope="session")
+def clone(server_url):
+    """Copies a database for the length of a `with` block, which gets the copy's name and URL."""
     with psycopg.connect(server_url, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name} TEMPLATE {template} ENCODING UTF8")
-    try:
-        yield name, make_conninfo(server_url, dbname=name)
-    finally:
-        with psycopg.connect(server_url, autocommit=True) as admin:
-            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+        # PostgreSQL 15 began to copy through the WAL unless told otherwise, which is slower here.
+        strategy = "STRATEGY FILE_COPY" if admin.info.server_version >= 150000 else ""
+
+        @contextlib.contextmanager
+        def copy(template):
+            name = f"towpath_test_{uuid.uuid4().hex}"
+            admin.execute(f"CREATE DATABASE {name} TEMPLATE {template} ENCODING UTF8 {strategy}")
+            try:
+                yield name, make_conninfo(server_url, dbname=name)
+            finally:
+                admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+        yield copy
 
 
 @pytest.fixture(scope="session")
-def template(server_url):
-    with _database(server_url, "template0") as (name, url):
+def template(clone):
+    with clone("template0") as (name, url):
         with Queue(url) as queue:
             queue.sync.migrate()
         yield name
 
 
 @pytest.fixture
-def empty_url(server_url):
+def empty_url(clone):
     """A database with no towpath schema."""
-    with _database(server_url, "template0") as (_, url):
+    with clone("template0") as (_, url):
         yield url
 
 
 @pytest.fixture
-def url(server_url, template):
+def url(clone, template):
     """A migrated database, whose invariants must hold when the test is over."""
-    with _database(server_url, template) as (_, url):
+    with clone(template) as (_, url):
         yield url
         with Queue(url) as queue:
             assert queue.sync.check() == []

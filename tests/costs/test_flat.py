@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.conftest import _database
 from tests.costs.meter import Meter
 from tests.costs.table import rows
 
 
 @pytest.fixture(scope="module")
-def meter(server_url, template):
-    with _database(server_url, template) as (_, url), Meter(url) as meter:
+def meter(clone, template):
+    with clone(template) as (_, url), Meter(url) as meter:
         yield meter
 
 

@@ -2,14 +2,13 @@ import contextlib
 
 import pytest
 
-from tests.conftest import _database
 from tests.proofs.driver import Session
 
 
 @pytest.fixture(scope="module")
-def connections(server_url, template):
+def connections(clone, template):
     """A module's tests share these, since a database and its plans cost more than a test does."""
-    with _database(server_url, template) as (_, url), contextlib.ExitStack() as stack:
+    with clone(template) as (_, url), contextlib.ExitStack() as stack:
         yield [stack.enter_context(Session(url)) for _ in range(3)]
 
 
