@@ -10,12 +10,7 @@ import psycopg
 from towpath.storage.locate.location import locate
 from towpath.storage.transport.connection import Connection
 
-from tests.support import PATIENCE, until
-
-OTHERS = """
-    SELECT count(*) FROM pg_stat_activity
-    WHERE datname = current_database() AND application_name = 'towpath'
-"""
+from tests.support import BACKENDS, PATIENCE, until
 
 
 async def test_connecting_can_be_cancelled_at_any_moment(empty_url):
@@ -33,4 +28,4 @@ async def test_connecting_can_be_cancelled_at_any_moment(empty_url):
         assert opening.cancelled(), f"a cancellation after {turns} turns of the loop was lost"
     gc.collect()  # psycopg 3.2 leaves a connection that it had only begun to the collector
     with psycopg.connect(empty_url, autocommit=True) as watcher:
-        await until(lambda: watcher.execute(OTHERS).fetchone() == (0,))
+        await until(lambda: watcher.execute(f"SELECT count(*) {BACKENDS}").fetchone() == (0,))

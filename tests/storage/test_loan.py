@@ -10,11 +10,7 @@ import uvloop
 from towpath import DatabaseUnavailable, InvalidInput, Ordering, Queue
 from towpath.api.core import core_of
 
-from tests.support import until, until_sync
-
-OTHERS = """
-    FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'towpath'
-"""
+from tests.support import BACKENDS, until, until_sync
 
 
 def has_loan(queue):
@@ -64,13 +60,13 @@ def test_other_calls_use_the_same_connection(url, sql):
         for _ in range(3):
             lend(queue)
             queue.sync.stats()
-        assert sql(f"SELECT count(*) {OTHERS}") == [(1,)]
+        assert sql(f"SELECT count(*) {BACKENDS}") == [(1,)]
         lend(queue)
-    until_sync(lambda: sql(f"SELECT count(*) {OTHERS}") == [(0,)])
+    until_sync(lambda: sql(f"SELECT count(*) {BACKENDS}") == [(0,)])
 
 
 def test_a_connection_that_died_while_idle_is_not_used(lent, sql):
-    assert sql(f"SELECT pg_terminate_backend(pid, 30000) {OTHERS}") == [(True,)]
+    assert sql(f"SELECT pg_terminate_backend(pid, 30000) {BACKENDS}") == [(True,)]
     lent.sync.enqueue("second")
     assert stored(sql) == ["first", "second"]
 
@@ -93,7 +89,7 @@ async def test_a_blocked_loop_does_not_keep_the_connection(lent, sql):
 async def test_a_slow_call_is_sent_once_even_if_its_caller_is_cancelled(lent, blocker, sql):
     for name in ("cancelled", "awaited"):
         call = asyncio.create_task(lent.enqueue(name))
-        await until(lambda: sql(f"SELECT 1 {OTHERS} AND wait_event_type = 'Lock'"))
+        await until(lambda: sql(f"SELECT 1 {BACKENDS} AND wait_event_type = 'Lock'"))
         if name == "cancelled":
             call.cancel()
     blocker.commit()
@@ -117,7 +113,7 @@ async def test_a_call_that_is_cut_off_says_so(lent, blocker, sql, ending):
     if ending == "close":
         lent.sync.close()
     else:
-        sql(f"SELECT pg_terminate_backend(pid, 30000) {OTHERS}")
+        sql(f"SELECT pg_terminate_backend(pid, 30000) {BACKENDS}")
     with pytest.raises(DatabaseUnavailable):
         await call
 

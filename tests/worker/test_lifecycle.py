@@ -7,7 +7,7 @@ import pytest
 
 from towpath import InvalidInput, NewJob, Ordering, Queue, Scheduler, TowpathError
 
-from tests.support import PATIENCE, ended, outcomes, reaches, until, until_sync
+from tests.support import BACKENDS, PATIENCE, ended, outcomes, reaches, until, until_sync
 
 
 async def test_the_register_shows_a_worker_online_and_then_offline(queue):
@@ -101,9 +101,7 @@ def test_closing_leaves_no_thread_or_connection(url, sql):
         queue.register("t", lambda job: None)
         queue.sync.start_worker(concurrency=3)
         queue.sync.wait(queue.sync.enqueue("t").id, PATIENCE)
-    ours = """SELECT 1 FROM pg_stat_activity
-              WHERE datname = current_database() AND application_name = 'towpath'"""
-    until_sync(lambda: set(threading.enumerate()) <= before and not sql(ours))
+    until_sync(lambda: set(threading.enumerate()) <= before and not sql(f"SELECT 1 {BACKENDS}"))
 
 
 @pytest.mark.parametrize(
