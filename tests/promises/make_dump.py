@@ -15,9 +15,9 @@ from towpath import Dedup, Fatal, NewJob, Ordering, Queue, Rate
 from towpath.embedded import find_binaries, throwaway
 from towpath.storage.schema import script as schema
 
+from tests.promises import waiters
+from tests.promises.waiters import FAR
 from tests.support import reaches
-
-FAR = 30 * 365 * 86400  # what is put off must stay put off for as long as the dump is used
 
 
 def handlers(queue):
@@ -52,6 +52,8 @@ async def crash(url):
 async def fill(url):
     async with Queue(url) as queue:
         handlers(queue)
+        waiters.register(queue, mended=False)
+        await waiters.enqueue(queue)
         await queue.enqueue_many(
             NewJob(type, {"text": "é \0 '"}, headers={"trace": "t"}, **options)
             for type, options in [
@@ -82,9 +84,10 @@ async def fill(url):
 def main():
     with throwaway() as url:
         asyncio.run(fill(url))
-        anonymous = (
-            "UPDATE towpath.worker SET host = 'host'; UPDATE towpath.run SET traceback = NULL"
-        )
+        anonymous = """
+            UPDATE towpath.worker SET host = 'host';
+            UPDATE towpath.run SET traceback = regexp_replace(traceback, '"/[^"]*/', '"', 'g')
+        """
         subprocess.run([find_binaries() / "psql", "-qc", anonymous, url], check=True)
         command = [find_binaries() / "pg_dump", "--inserts", "--no-owner", "-n", "towpath", url]
         lines = subprocess.run(command, check=True, capture_output=True).stdout.splitlines(True)
