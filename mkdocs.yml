@@ -77,5 +77,6 @@ nav:
       - reference/api.md
       - reference/signatures.md
       - reference/options.md
+      - reference/waiting.md
       - reference/cli.md
       - reference/sql.md

@@ -12,7 +12,7 @@ from pathlib import Path
 
 PATIENCE = 45  # only a failing test waits this long
 ROOT = Path(__file__).parent.parent
-RELEASES = {1: "1395e53"}  # the commit of each released format
+RELEASES = {1: "1395e53", 2: "15733f6"}  # the commit of each released format
 # Ends a SELECT, which then has a row for each of towpath's connections to this database.
 BACKENDS = """
     FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'towpath'

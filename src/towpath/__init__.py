@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from towpath.handler.joined import Joined
     from towpath.handler.lease import Lease
     from towpath.handler.spending import Spending
+    from towpath.handler.steps import Step
     from towpath.model.family import Family
     from towpath.model.figures import TypeInfo
     from towpath.model.options import Dedup, NewJob, Ordering, Rate
@@ -101,6 +102,7 @@ __all__ = [
     "SchemaError",
     "Spending",
     "Stats",
+    "Step",
     "Task",
     "TowpathError",
     "TypeInfo",

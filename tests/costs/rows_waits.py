@@ -4,7 +4,7 @@ from towpath import NewJob, Quota, Rate
 
 from tests.costs.rows_claims import settle, work_off
 from tests.costs.table import row
-from tests.proofs.driver import HOUR, NEVER
+from tests.proofs.driver import HOUR
 
 QUOTA = Quota("llm", tokens=Rate(10**6, HOUR))
 
@@ -16,7 +16,7 @@ def park_all(meter, count, ask):
     for id in ids:
         ask(id)
     meter.commit()
-    meter.exchange(outcomes=[meter.outcome(id, "deferred", until=NEVER) for id in ids])
+    meter.exchange(outcomes=[meter.outcome(id, "parked") for id in ids])
     settle(meter)
     return ids
 

@@ -65,7 +65,7 @@ def test_a_worker_whose_renewing_thread_is_stuck_is_not_live(queue, worker):
     source = """
         @queue.register("jam")
         def jam(job):
-            job._link.context.database.reactor.soon(time.sleep, 3600)
+            job._port.context.database.reactor.soon(time.sleep, 3600)
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -137,23 +137,28 @@ async def test_losing_a_named_lease_interrupts_the_handler_at_no_cost(queue, sql
     assert await outcomes(queue, added) == ["released", "completed"]
 
 
-async def test_a_database_that_cannot_answer_costs_a_lease_or_a_report_no_attempt(queue, sql):
-    for function in ("_acquire_lease(text, int, float8, bigint, bigint, bigint) RETURNS json",
-                     "_set_progress(bigint, bigint, bigint, json) RETURNS boolean"):  # fmt: skip
-        sql(f"DROP FUNCTION towpath.{function.partition(' RETURNS')[0]}")
-        sql(f"CREATE FUNCTION towpath.{function} LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END'")
+async def test_a_database_that_cannot_answer_costs_a_lease_or_a_report_no_attempt(
+    queue, sql, caplog
+):
+    sql("""
+        CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full;
+        END'; CREATE TRIGGER full_disk BEFORE UPDATE OF progress ON towpath.job EXECUTE FUNCTION
+        full_disk(); CREATE TRIGGER full_disk BEFORE INSERT ON towpath.lease EXECUTE FUNCTION
+        full_disk()
+    """)
 
     @queue.register("t", max_attempts=1)
     async def guarded(job):
         await job.progress("starting")
-        if not job.deferrals:
-            async with job.lease("p"):
-                pass
+        async with job.lease("p"):
+            pass
 
-    await queue.start_worker()
+    await queue.start_worker(lease_duration=2)
     added = await queue.enqueue("t")
+    await until(lambda: "('t') is waiting for the database" in caplog.text)
+    sql("DROP FUNCTION full_disk CASCADE")
     await ended(queue, added)
-    assert await outcomes(queue, added) == ["deferred", "completed"]
+    assert await outcomes(queue, added) == ["completed"]
 
 
 async def test_a_block_in_another_task_is_stopped_before_its_lease_ends_with_the_run(queue):

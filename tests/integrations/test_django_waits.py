@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from django.db import connection, transaction
 
-from towpath import ChildFailed, InvalidInput
+from towpath import ChildFailed, InvalidInput, Step
 from towpath.integrations.django import defaults, new_job, using
+from towpath.testing import drain
 
 from tests.integrations.django_project import fixtures
 from tests.integrations.django_project.fixtures import job_of, work
@@ -117,3 +118,71 @@ def test_a_django_task_can_be_scheduled_and_enqueued_in_bulk(tasks):
     assert [(job.queue, job.lane) for job in jobs] == [("mail", "eu:a"), ("mail", "eu:b")]
     with pytest.raises(TypeError, match="tenant"):
         new_job(tasks.in_lane)
+
+
+def insert():
+    with connection.cursor() as cursor:
+        cursor.execute("INSERT INTO invoice DEFAULT VALUES")
+
+
+@pytest.fixture
+def run(tasks, sql, request):
+    """Runs a handler on the project's queue, and returns its job and how many rows it left."""
+    sql("CREATE TABLE invoice (id serial)")
+
+    def run(handler):
+        tasks.queue.register(request.node.name, handler)
+        tasks.queue.sync.enqueue(request.node.name)
+        [job] = drain.sync(tasks.queue, skip_delays=True, raise_errors=False)
+        return job, len(sql("SELECT FROM invoice"))
+
+    return run
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_step_that_writes_inside_atomic_shares_its_commit_or_is_refused(run, shares):
+    runs = []
+
+    def handler(job):
+        runs.append(1)
+        with transaction.atomic():
+            insert()
+            job.sync.step("read", lambda: connection.cursor().execute("SELECT 1") and None)
+            job.sync.step(Step("invoice", connection=connection if shares else None), insert)
+            if len(runs) == 1:
+                raise ConnectionError
+        job.sync.sleep("later", 60)
+
+    job, rows = run(handler)
+    assert (job.status, rows) == (("completed", 3) if shares else ("dlq", 0))
+    assert shares or "The step 'invoice' has left writes uncommitted" in job.last_error
+
+
+def test_a_step_may_commit_or_roll_back_a_transaction_of_its_own(run):
+    def undone():
+        with transaction.atomic():
+            insert()
+            transaction.set_rollback(True)
+
+    def handler(job):
+        job.sync.step("invoice", transaction.atomic()(insert))
+        with transaction.atomic():
+            job.sync.step("undone", undone)
+        job.sync.checkpoint(1)
+
+    job, rows = run(handler)
+    assert (job.status, rows) == ("completed", 1)
+
+
+def test_a_plain_step_of_an_async_handler_gives_its_connection_back(run):
+    used = []
+
+    def query():
+        insert()
+        used.append(connection.connection)
+
+    async def handler(job):
+        await job.step("query", query)
+
+    assert run(handler)[1] == 1
+    assert used[0].closed

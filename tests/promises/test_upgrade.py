@@ -7,7 +7,9 @@ import psycopg
 import pytest
 
 from towpath import Dedup, InvalidInput, LeaseHeld, Queue, Rate
+from towpath.testing import drain, enqueued
 
+from tests.promises import waiters
 from tests.support import RELEASES, idle
 
 VERSIONS = RELEASES.keys()
@@ -34,7 +36,7 @@ async def upgraded(request, empty_url):
 
 
 async def test_a_stored_queue_opens_whole(upgraded):
-    jobs = {job.type: job for job in await upgraded.get_jobs()}
+    jobs = {job.type: job for job in await enqueued(upgraded) if job.queue != waiters.QUEUE}
     assert {type: job.status for type, job in jobs.items()} == STATUSES
     done, deferred = jobs["completed"], jobs["deferred"]
     assert (done.payload, done.headers, done.result) == (
@@ -62,18 +64,56 @@ async def test_a_stored_queue_opens_whole(upgraded):
 async def test_a_stored_queue_drains_in_order(upgraded):
     ran = []
     await upgraded.unschedule("nightly")
-    for job in await upgraded.get_jobs(status="pending") + await upgraded.get_jobs(
-        status="retrying"
-    ):
-        await upgraded.run_now(job.id)
-    await upgraded.replay_all()
+    for job in await enqueued(upgraded):
+        if job.status in ("pending", "retrying") and job.queue != waiters.QUEUE:
+            await upgraded.run_now(job.id)
+    await upgraded.replay_all(queue="default")
     for type in STATUSES:
         upgraded.register(type, lambda job: ran.append(job.type))
-    await upgraded.start_worker(recovery_interval=0.1)
-    assert (await idle(upgraded)).completed == len(STATUSES) - 1
+    await upgraded.start_worker(queues=["default", "crashes"], recovery_interval=0.1)
+    counts = [(await idle(upgraded, name)).completed for name in ("default", "crashes")]
+    assert counts == [len(STATUSES) - 2, 1]
     assert sorted(ran) == sorted(STATUSES.keys() - {"completed", "cancelled"})
     assert ran.index("dlq") < ran.index("behind dlq")
     assert ran.index("retrying") < ran.index("behind retrying")
+    assert await upgraded.check() == []
+
+
+@pytest.mark.parametrize("upgraded", [each for each in VERSIONS if each >= 2], indirect=True)
+async def test_jobs_parked_on_every_kind_of_wait_finish_with_no_step_repeated(upgraded):
+    async def cases():
+        jobs = await upgraded.get_jobs(queue=waiters.QUEUE)
+        return {job.headers["case"]: job for job in jobs if job.headers}
+
+    before = await cases()
+    assert {name: job.waiting_for for name, job in before.items() if job.waiting_for} == {
+        **dict.fromkeys(["event", "timeout", "timed out", "caught join"], 'the event "go"'),
+        "sleep": 'the end of the sleep "long"',
+        "join": '1 of the 2 jobs of the join "parts"',
+        "after": "1 of the 1 jobs that it comes after",
+        "quota": 'the quota "lifelong"',
+        "lease": 'the lease "cooling"',
+    }
+    called = waiters.register(upgraded, mended=True)
+    for name in ("event", "timeout", "timed out", "caught join"):
+        assert await upgraded.send_event(before[name].id, "go", "sent")
+    await upgraded.replay(before["dead join"].id)
+    await drain(upgraded, queues=[waiters.QUEUE], skip_delays=True)
+    assert {name: job.result for name, job in (await cases()).items()} == {
+        "retried": [10_000, 2, "last"],
+        **dict.fromkeys(["event", "timeout"], [1, "sent", "last"]),  # noqa: RUF024
+        "timed out": ["remind", "sent"],
+        "sleep": {"kept": True},
+        "join": [[1, 2], "last"],
+        "dead join": [[1, "breaks"], "last"],
+        "caught join": ["refund", "sent"],
+        "pages": [1, 2],
+        "late": "late",
+        "after": ["late"],
+        **dict.fromkeys(["spent", "quota", "cooled", "lease"], "call"),
+    }
+    last = [f"{type} last" for type in ("joins", "joins", "listens", "listens", "retried")]
+    assert sorted(called) == sorted([*last, "leases call", "spends call"])
     assert await upgraded.check() == []
 
 

@@ -1,15 +1,15 @@
 """Drives the SQL one step at a time, in place of workers, so that a test decides every order."""
 
 import contextlib
+import json
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from decimal import Decimal
 
 import psycopg
 from psycopg import pq
 
 from towpath import NewJob
-from towpath.storage.calls import manage, produce, quotas, read, upkeep, waits, work
+from towpath.storage.calls import journal, manage, produce, quotas, read, upkeep, waits, work
 from towpath.storage.calls.operation import as_function
 from towpath.storage.calls.wire import Fence, Outcome, WorkerSpec
 from towpath.worker.claiming.floors import Floors
@@ -17,7 +17,6 @@ from towpath.worker.claiming.floors import Floors
 from tests.support import PATIENCE, until_sync
 
 HOUR = 3600
-NEVER = datetime(9999, 12, 31, tzinfo=UTC)
 
 
 class Session(contextlib.AbstractContextManager):
@@ -173,10 +172,18 @@ class Session(contextlib.AbstractContextManager):
         return [each.id for each in added]
 
     def ask(self, job_id, kind, name, due=None):
-        return self.run(waits.wait(self.fences[job_id], kind, name, due))
+        """As a handler's first call of that name in a run. The entry is None until it is over."""
+        ask = journal.Ask(kind, name, 1, delay=due)
+        asked = journal.Record(self.fences[job_id], [], [], journal.Waits(None, asks=[ask]))
+        [recorded] = self.run(journal.record([asked]))
+        assert recorded.fate == "stored"
+        return next((each for each in recorded.entries if each.key == (kind, name, 1)), None)
+
+    def completed_in(self, job_id, name="kids"):
+        return json.loads(self.ask(job_id, "join", name).value)["completed"]
 
     def park(self, job_id):
-        return self.finish(job_id, "deferred", until=NEVER)
+        return self.finish(job_id, "parked")
 
     def send_event(self, job_id, name="go", value=None):
         return self.run(waits.send_event(job_id, name, value))

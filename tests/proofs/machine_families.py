@@ -134,10 +134,11 @@ class Families(RuleBasedStateMachine):
             job.children = [Job(id) for id in worker.join(job.id, [HOOKED] * children)]
             self.jobs |= {child.id: child for child in job.children}
         answer = worker.ask(job.id, kind, "kids" if kind == "join" else "go")
-        assert answer.over == job.is_over(kind), "a wait was over too early, or hangs"
-        if answer.over and kind == "join":
-            assert answer.completed == sum(each.status == "completed" for each in job.children)
-        job.asked = None if answer.over else kind
+        assert bool(answer) == job.is_over(kind), "a wait was over too early, or hangs"
+        if answer and kind == "join":
+            completed = sum(each.status == "completed" for each in job.children)
+            assert worker.completed_in(job.id) == completed
+        job.asked = None if answer else kind
 
     @having(is_running)
     @rule(nth=PICK, kind=st.sampled_from(["completed", "completed", "failed", "fatal"]))

@@ -1,8 +1,9 @@
 """Endings, new edges, events and parking in each order of their commits: nothing hangs."""
 
+import psycopg
 import pytest
 
-from towpath import NewJob, Quota, Rate
+from towpath import InvalidInput, NewJob, Quota, Rate
 from towpath.storage.calls import work
 
 from tests.proofs.driver import HOUR
@@ -33,7 +34,7 @@ def test_the_last_two_children_end_at_once(sessions):
     assert third.claim(queues=["default"]) == []
     second.commit()
     goes_on(third, parent)
-    assert third.ask(parent, "join", "kids").completed == 2
+    assert third.completed_in(parent) == 2
 
 
 @pytest.mark.parametrize("order", ["child first", "parking first", "both open"])
@@ -67,7 +68,7 @@ def test_two_runs_of_a_child_report_and_one_ending_counts(sessions):
     assert worker.claim(queues=["default"]) == []
     heir.finish(last)
     goes_on(worker, parent)
-    assert worker.ask(parent, "join", "kids").completed == 2
+    assert worker.completed_in(parent) == 2
 
 
 @pytest.mark.parametrize("isolation", ["REPEATABLE READ", "SERIALIZABLE"])
@@ -121,7 +122,7 @@ def test_an_event_is_sent_as_its_job_parks(sessions, commits_first):
     worker, sender, third = sessions
     [job] = worker.add(1)
     worker.claim()
-    assert not worker.ask(job, "event", "go").over
+    assert not worker.ask(job, "event", "go")
     assert sender.begin().send_event(job)
     assert not worker.meanwhile(worker.begin().park, job).waited
     for session in (sender, worker) if commits_first == "event" else (worker, sender):
@@ -130,15 +131,56 @@ def test_an_event_is_sent_as_its_job_parks(sessions, commits_first):
     goes_on(third, job)
 
 
-def test_an_event_that_commits_after_its_timeout_changes_no_answer(sessions):
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
+@pytest.mark.parametrize("began_first", ["wait", "transaction"])
+def test_an_event_that_was_too_slow_to_be_heard_cannot_commit(sessions, isolation, began_first):
     worker, sender, _ = sessions
     [job] = worker.add(1)
     worker.claim()
-    sender.begin().send_event(job, value=1)
-    assert worker.ask(job, "event", "go", due=0).timed_out
+    if began_first == "wait":
+        worker.ask(job, "event", "go", due=HOUR)
+    assert sender.begin(isolation).send_event(job, value=1)
+    worker.sql("UPDATE towpath.wait SET due_at = now()")
+    assert worker.ask(job, "event", "go", due=0).status == "timed_out"
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        sender.commit()
+    assert not sender.send_event(job, value=1)
+    assert worker.ask(job, "event", "go", due=HOUR).status == "timed_out"
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_wait_does_not_time_out_while_its_event_is_committing(sessions, isolation):
+    worker, sender, _ = sessions
+    [job] = worker.add(1)
+    worker.claim()
+    assert sender.begin(isolation).send_event(job, value=1)
+    sender.sql("SET CONSTRAINTS ALL IMMEDIATE")  # as far as a commit gets before others see it
+    if isolation == "READ COMMITTED":
+        assert worker.ask(job, "event", "go", due=0) is None
     sender.commit()
-    again = worker.ask(job, "event", "go", due=HOUR)
-    assert (again.timed_out, again.value) == (True, None)
+    assert worker.ask(job, "event", "go", due=0).status == "ok"
+
+
+def test_an_event_after_the_due_time_is_late_though_no_run_has_looked(sessions):
+    worker, sender, _ = sessions
+    [job] = worker.add(1)
+    worker.claim()
+    worker.ask(job, "event", "go", due=HOUR)
+    worker.sql("UPDATE towpath.wait SET due_at = now()")
+    assert not sender.send_event(job)
+    assert worker.ask(job, "event", "go").status == "timed_out"
+
+
+def test_of_two_jobs_that_join_each_other_at_once_one_is_refused(sessions):
+    first, second, _ = sessions
+    jobs = [NewJob("t", dedup=key) for key in "ab"]
+    a, b = (each.id for each in first.enqueue_many(jobs))
+    assert (first.claim(1), second.claim(1)) == ([a], [b])
+    first.begin().join(a, jobs[1:])
+    step = second.meanwhile(second.join, b, jobs[:1])
+    first.commit()
+    with pytest.raises(InvalidInput, match="would form a cycle"):
+        step.result()
 
 
 def test_two_requests_for_the_last_of_a_quota_get_one_grant(sessions):

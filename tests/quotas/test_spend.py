@@ -55,7 +55,8 @@ async def test_every_kind_of_handler_spends_settles_and_waits(queue, handler, ex
     assert (info.waiters, info.spent) == ([third.id], {**info.used, "cents": 0.2})
     await queue.set_quota("llm", requests=Rate(3, per=3600))
     job = await ended(queue, third)
-    assert (job.attempts, job.deferrals) == (1, 1)
+    # A spend inside a step is waited for in place, so that the step is not cut off.
+    assert (job.attempts, job.deferrals) == (1, 1 if handler is app.ask else 0)
     assert (await queue.get_job(first.id)).spent["llm"]["tokens"] == 7
 
 

@@ -122,8 +122,13 @@ def test_the_databases_defaults_change_nothing(empty_url, setting):
     with Queue(empty_url) as queue:
         assert works(queue)
     with psycopg.connect(empty_url, autocommit=True) as connection:
-        call = "CALL towpath._call(NULL, 'current_setting(''transaction_isolation'')')"
-        assert connection.execute(call).fetchone() == ('"read committed"',)
+        connection.execute("""
+            CREATE OR REPLACE FUNCTION towpath._now_v1() RETURNS json
+            LANGUAGE sql AS $$ SELECT to_json(current_setting('transaction_isolation')) $$
+        """)
+        assert connection.execute("CALL towpath._call_now_v1(NULL)").fetchone() == (
+            '"read committed"',
+        )
 
 
 def test_an_unreachable_server_is_named_and_its_password_is_not():
@@ -156,7 +161,7 @@ def test_configure_names_the_database_before_first_use_and_not_after(url, empty_
             queue.configure(empty_url)
 
 
-def test_todays_code_calls_each_entry_point_and_none_that_is_kept_for_older_releases():
+def test_todays_code_calls_each_entry_point():
     def defined_in(name):
         scripts = "".join(path.read_text() for path in (ROOT / "src").rglob(name))
         return set(re.findall(r"_define_entry_point\('(\w+)'", scripts))
@@ -165,4 +170,3 @@ def test_todays_code_calls_each_entry_point_and_none_that_is_kept_for_older_rele
     called = set(re.findall(r"\b[a-z_]+_v\d+\b", source)) - {"_v1"}
     called |= {"run_now_v1", "replay_v1", "purge_v1"}  # named by their action
     assert called == defined_in("entry_points.sql")
-    assert not called & defined_in("compatibility.sql")

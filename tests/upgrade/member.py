@@ -49,7 +49,7 @@ async def produce(queue):
         added.append(await queue.enqueue("work"))
         for each in added:
             note("enqueued", each.id)
-        while (await queue.stats()).pending > 200:
+        while (await queue.stats()).pending > 200 and not (folder / "enough").exists():
             await asyncio.sleep(0.02)
 
 

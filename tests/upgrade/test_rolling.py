@@ -1,8 +1,7 @@
-"""A release's own processes keep working while today's code migrates the schema and joins them."""
+"""The changelog's steps, under load: a release's producers go on while its workers are replaced."""
 
 import collections
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -38,7 +37,7 @@ def most_at_once(events, ids, begin="began", end="ended"):
     return most
 
 
-def test_old_and_new_work_side_by_side_through_the_migration(
+def test_a_fleet_is_upgraded_under_load_with_nothing_lost_or_out_of_order(
     release, empty_url, processes, tmp_path
 ):
     def start(python, role, name):
@@ -65,17 +64,27 @@ def test_old_and_new_work_side_by_side_through_the_migration(
     fleet = {f"old-{n}": start(release.python, role, f"old-{n}") for n, role in roles.items()}
     all_go_on()
 
+    can_produce = release.format >= schema.OLDEST_READER
+    for name in ("old-worker-1", "old-worker-2"):
+        fleet[name].send_signal(signal.SIGTERM)
+        assert fleet.pop(name).wait(PATIENCE) == 0
+    if not can_produce:
+        (tmp_path / "enough").touch()
+        assert fleet.pop("old-producer").wait(PATIENCE) == 0
+        (tmp_path / "enough").unlink()
+
     with Queue(empty_url) as queue:
         assert queue.sync.migrate() is (release.format < schema.version())
-        all_go_on()
         fleet |= {f"new-{n}": start(sys.executable, role, f"new-{n}") for n, role in roles.items()}
-        # One that starts on the new schema must neither refuse it nor put its own functions back.
-        fleet["old-worker-3"] = start(release.python, "worker", "old-worker-3")
         all_go_on()
+        # One that is started late must take no job, and must not put its own functions back.
+        late = start(release.python, "worker", "old-worker-3")
+        assert (late.wait(PATIENCE), entries(tmp_path, "old-worker-3")) == (1, [])
+        assert "SchemaError" in late.output()
         assert queue.sync.migrate() is False
 
         (tmp_path / "enough").touch()
-        assert [fleet[name].wait(PATIENCE) for name in ("old-producer", "new-producer")] == [0, 0]
+        assert {each.wait(PATIENCE) for name, each in fleet.items() if "producer" in name} == {0}
         until_sync(lambda: not ((s := queue.sync.stats()).pending + s.processing + s.failed))
         for process in fleet.values():
             process.send_signal(signal.SIGTERM)
@@ -102,28 +111,6 @@ def test_old_and_new_work_side_by_side_through_the_migration(
             assert starts == sorted(starts)
     assert most_at_once(events, {row[0] for row in stored if row[1] == "capped"}) <= QUEUE_CAP
     assert most_at_once(events, {row[0] for row in stored}, "entered", "left") <= LEASE_LIMIT
-
-    # The old command line still reads and steers what both have stored.
-    for command in ("stats", "jobs", "dlq", "queues", "lanes", "workers", "schedules", "leases"):
-        json.loads(old_command(command, "--json"))
-    dead = next(str(row[0]) for row in stored if row[4] == "dlq")
-    for command in ("job", "replay", "run-now", "cancel", "purge"):
-        json.loads(old_command(command, dead, "--json"))
-    with Queue(empty_url) as queue:
-        for command, only in (("purge", "old-producer:wide"), ("replay", "new-producer:wide")):
-            assert queue.sync.get_dlq(lane=only)
-            old_command(command, "--lane", only, "--yes")
-            assert not queue.sync.get_dlq(lane=only)
-
-
-def test_every_function_that_it_calls_is_still_there(release, sql):
-    folder = release.checkout / "src/towpath/storage/operations"
-    source = "".join(path.read_text() for path in folder.glob("*.py"))
-    strings = " ".join(re.findall(r'"([^"\n]*)"', source))
-    called = {f"{name}_v1" for name in re.findall(r"\b(_[a-z_]+)\(", strings)}
-    defined = sql("SELECT proname FROM pg_proc WHERE pronamespace = 'towpath'::regnamespace")
-    assert len(called) > 40
-    assert called - {name for (name,) in defined} == set()
 
 
 def run_its_tests(release, python, *paths):

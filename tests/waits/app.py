@@ -8,6 +8,8 @@ from pathlib import Path
 
 from towpath import NewJob
 
+from tests.support import until_sync
+
 
 @dataclass
 class Receipt:
@@ -53,3 +55,43 @@ def pager(job):
         if page == 1:
             os.kill(os.getpid(), signal.SIGKILL)
     return list(job.sync.join("pages").results())
+
+
+def two_steps(job):
+    """The first lasts until its worker is stopping."""
+
+    def first():
+        Path(job.payload, "first").touch()
+        until_sync(lambda: job._port.is_draining)
+
+    job.sync.step("first", first)
+    job.sync.step("second", Path(job.payload, "second").touch)
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+def freeze():
+    raise Frozen(7)
+
+
+async def freezes(job):
+    await job.step("freeze", freeze)
+
+
+def plain_freezes(job):
+    job.sync.step("freeze", freeze)
+
+
+def passes(job):
+    yield
+
+
+def _client(job):
+    return job.resources["http"]
+
+
+def reads_resources(job):
+    yield _client(job)

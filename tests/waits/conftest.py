@@ -1,6 +1,12 @@
 import pytest
 
 from tests.support import until
+from tests.waits.work import Work
+
+
+@pytest.fixture
+def work():
+    return Work()
 
 
 @pytest.fixture

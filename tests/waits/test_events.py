@@ -27,7 +27,7 @@ async def test_an_early_event_is_kept_and_the_first_of_a_name_wins(queue):
     with pytest.raises(JobNotFound):
         await queue.send_event(added.id + 1000, "lost")
     with pytest.raises(InvalidInput, match="An event's value"):
-        await queue.send_event(added.id, "bad", {1, 2})
+        await queue.send_event(added.id, "bad", object())
 
 
 async def test_a_timeout_is_an_answer_that_no_later_event_changes(queue):

@@ -225,7 +225,7 @@ async def _has(queue, added, **counts):
     return all(getattr(family, status) == count for status, count in counts.items())
 
 
-async def test_waiting_parents_hold_no_slot_cap_or_lease_and_go_first_when_woken(queue):
+async def test_waiting_parents_hold_no_slot_or_cap_and_go_first_when_woken(queue):
     order = []
 
     @queue.register("child")
@@ -239,8 +239,7 @@ async def test_waiting_parents_hold_no_slot_cap_or_lease_and_go_first_when_woken
 
     @queue.register("parent")
     async def parent(job):
-        async with job.lease("only one"):
-            await job.join("one", [NewJob("child", job.payload)])
+        await job.join("one", [NewJob("child", job.payload)])
         order.append(f"parent {job.payload}")
 
     await queue.enqueue_many([NewJob("parent", n) for n in range(30)])
@@ -317,7 +316,7 @@ async def test_retention_keeps_what_a_waiter_needs_and_then_nothing(url, sql):
         await queue.start_worker(recovery_interval=0.05)
         await until(lambda: not sql("SELECT FROM towpath.job WHERE id = %s", unrelated.id))
         await queue.send_event(added.id, "go")
-        tables = ("job", "step", "wait", "edge", "event", "note", "sweep")
+        tables = ("job", "journal", "wait", "edge", "event", "note", "sweep")
         await until(lambda: not any(sql(f"SELECT FROM towpath.{table}") for table in tables))
     assert results == [0, 1, 4]
 

@@ -7,8 +7,8 @@ from decimal import Decimal
 import pydantic
 import pytest
 
-from towpath import Fatal, InvalidInput, NewJob, current_job
-from towpath.handler import waiting
+from towpath import Fatal, InvalidInput, NewJob, Step, current_job
+from towpath.handler import flow, journal
 from towpath.testing import StandInJob, drain
 
 from tests.support import PATIENCE, ended, outcomes, until
@@ -61,8 +61,8 @@ class Model(pydantic.BaseModel):
     price: Decimal
 
 
-def as_dict() -> Model:
-    return {"price": "1.10"}
+def as_model() -> Model:
+    return Model(price="1.10")
 
 
 async def as_tuple(*, name, function) -> "tuple[date, set[int]]":
@@ -81,12 +81,15 @@ async def test_a_value_has_its_annotated_type_in_the_first_run_and_in_later_ones
     async def handler(job):
         seen.append(
             [
-                await job.step("model", as_dict),
+                await job.step("model", as_model),
                 await job.step("tuple", as_tuple, name=3, function=4),
                 await job.step("partial", functools.partial(as_tuple, name=5), function=6),
                 await job.step("object", Callable()),
                 await job.step("class", app.Receipt, 1, date(2026, 1, 1)),
-                await job.step("unannotated", lambda: (1, 2)),
+                await job.step("unannotated", lambda: [1, 2]),
+                await job.step(
+                    Step("told", returns=dict[int, Decimal]), lambda: {7: Decimal("2.5")}
+                ),
                 await job.step("hidden", lambda: asyncio.sleep(0, "awaited")),
                 await job.step("built in", len, "abc"),
                 await job.step("none", lambda: None),
@@ -104,6 +107,7 @@ async def test_a_value_has_its_annotated_type_in_the_first_run_and_in_later_ones
         datetime(2026, 1, 1, tzinfo=UTC),
         app.Receipt(1, date(2026, 1, 1)),
         [1, 2],
+        {7: Decimal("2.5")},
         "awaited",
         3,
         None,
@@ -276,21 +280,22 @@ def unresolvable() -> "Nowhere": ...  # noqa: F821
         (lambda job: job.step("x", 5), "must be callable", 0),
         (lambda job: job.step("x", asyncio.sleep(0)), "was given a call", 0),
         (lambda job: job.step("x", unresolvable), "cannot be resolved", 0),
-        (lambda job: job.step("x", object), "step 'x' cannot be stored", 0),
-        (lambda job: job.step("x", float, "nan"), "step 'x' cannot be stored", 0),
+        (lambda job: job.step("x", object), "step 'x' is .* cannot be stored", 0),
+        (lambda job: job.step("x", float, "nan"), "step 'x' is .* cannot be stored", 0),
         (lambda job: job.step("x", lambda: "x" * 2**24), "over the limit", 0),
-        (lambda job: job.sleep("x", -1), "duration must be", 0),
+        (lambda job: job.sleep("x", None), "duration must be", 0),
         (lambda job: job.wait_for("x", timeout="soon"), "timeout must be", 0),
         (lambda job: job.join("x", [5]), r"jobs\[0\] must be a NewJob", 0),
     ],
 )
 async def test_bad_input_is_named_and_not_stored(queue, sql, monkeypatch, handler, words, stored):
-    monkeypatch.setattr(waiting, "MOST", 3)
+    for module in (flow, journal):
+        monkeypatch.setattr(module, "MOST", 3)
     queue.register("t", handler)
     await queue.enqueue("t")
     with pytest.raises(InvalidInput, match=words):
         await drain(queue)
-    assert sql("SELECT count(*) FROM towpath.step") == [(stored,)]
+    assert sql("SELECT count(*) FROM towpath.journal WHERE kind = 'step'") == [(stored,)]
 
 
 async def test_a_stand_in_notes_steps_children_sleeps_and_what_it_waits_for(tmp_path):

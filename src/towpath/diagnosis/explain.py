@@ -71,6 +71,9 @@ def _trouble(job: JobFacts) -> str:
         return ", but its lease has expired, so any live worker or scheduler will take it back"
     if job.cancel_requested:
         return "; it was cancelled, and ends when its handler returns"
+    if job.stays:
+        waits = "; and ".join(map(_wait, job.waits))
+        return f", where {waits}. It stays in place instead of parking, because {job.stays}"
     return ""
 
 

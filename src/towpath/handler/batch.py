@@ -30,7 +30,7 @@ class Batch:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = list(jobs)
         # It acts for all. A named lease must last as long as the longest of their own.
-        self._lead = max(jobs, key=lambda job: job._link.lease_duration)
+        self._lead = max(jobs, key=lambda job: job._port.lease_duration)
 
     def __repr__(self) -> str:
         return f"<Batch of {len(self.jobs)} {self._lead.type!r}>"
@@ -41,13 +41,13 @@ class Batch:
         return self
 
     def lease(self, name: str, *, limit: int = 1, ttl: Duration | None = None) -> Lease:
-        """One named lease for the whole batch. If it is taken, entering it defers every job."""
-        others = [job._link for job in self.jobs if job is not self._lead]
+        """One named lease for the whole batch. If it is taken, every job waits for its turn."""
+        others = [job._port for job in self.jobs if job is not self._lead]
         return lease_for(self._lead, others, name, limit, ttl)
 
     def spend(self, quota: Quota | Sequence[Quota], /, **amounts: Amount) -> Spending:
-        """Takes these amounts once, and shares them among the jobs. If they do not fit, entering
-        it defers every job.
+        """Takes these amounts once, and shares them among the jobs. If they do not fit, every
+        job waits for its turn.
         """
         return spend_for(self.jobs, quota, amounts)
 

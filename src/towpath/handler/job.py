@@ -1,6 +1,7 @@
 """The job that a handler is given."""
 
 import asyncio
+import builtins
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -8,12 +9,22 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
 from towpath.errors import InvalidInput, LeaseLost, TowpathError
+from towpath.handler import pledges, waits, writes
+from towpath.handler.flow import Flow
 from towpath.handler.joined import Joined
-from towpath.handler.lease import Blocks, Lease, RunGrantor
-from towpath.handler.run import Link, Run
+from towpath.handler.lease import Lease, RunGrantor
+from towpath.handler.port import (
+    BeginCompletion,
+    Checkpoint,
+    Port,
+    ReadDependencies,
+    SetProgress,
+)
 from towpath.handler.spending import RunAccount, Spending
-from towpath.handler.verdict import Deferral, Deferred, Interruption, Verdict, judge
-from towpath.handler.waiting import Waiting
+from towpath.handler.state import Home
+from towpath.handler.steps import Step, StepRun
+from towpath.handler.tasks import Node
+from towpath.handler.verdict import RELEASED, Closing, Interruption, RunOver, Verdict, judge
 from towpath.model import checks, codec
 from towpath.model.checks import Duration
 from towpath.model.options import UNSET, NewJob, job_list
@@ -21,7 +32,8 @@ from towpath.model.quota import Amount, Quota
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import SyncBase, blocking, must_await, run_blocking
 from towpath.storage.calls import work
-from towpath.storage.calls.wire import Claimed
+from towpath.storage.calls.wire import Claimed, Fence
+from towpath.storage.failures import ConnectionLost
 from towpath.storage.transport import borrowed
 
 P = ParamSpec("P")
@@ -34,10 +46,11 @@ class Job:
     """One run of a job. `attempt` counts from 1; `cursor` is None until a run has stored one."""
 
     __slots__ = (
-        "_blocks",
         "_claimed",
-        "_link",
-        "_waiting",
+        "_flow",
+        "_has_seen_interruption",
+        "_home",
+        "_port",
         "attempt",
         "cursor",
         "id",
@@ -46,12 +59,15 @@ class Job:
         "type",
     )
 
-    def __init__(self, claimed: Claimed, link: Link) -> None:
+    def __init__(self, claimed: Claimed, port: Port) -> None:
         assert claimed.payload is not None
         self._claimed = claimed
-        self._link = link
-        self._blocks: Blocks | None = None
-        self._waiting: Waiting | None = None
+        self._port = port
+        self._flow: Flow | None = (
+            None  # made on first use, so a job with no use for it pays nothing
+        )
+        self._home: Home = None
+        self._has_seen_interruption = False
         self.id = claimed.id
         self.type = claimed.type
         self.queue = claimed.queue
@@ -65,7 +81,7 @@ class Job:
     @property
     def worker_id(self) -> int:
         """The worker that runs it, as `get_workers` lists it."""
-        return self._link.worker_id
+        return self._port.fence.worker_id
 
     @property
     def max_attempts(self) -> int:
@@ -96,12 +112,17 @@ class Job:
     @property
     def resources(self) -> Mapping[str, Any]:
         """What this worker's `around_worker` hooks yielded."""
-        return self._link.resources
+        return self._port.resources
 
     @property
     def interrupted(self) -> Interruption | None:
-        """Why this run should stop. Nothing can stop a thread, so a long plain handler checks."""
-        return self._link.interruption
+        """Why this run should stop. Nothing can stop a thread, so a long plain handler checks.
+
+        A handler that has seen a reason here has not finished, even if it then returns.
+        """
+        if reason := self._port.interruption:
+            self._has_seen_interruption = True
+        return reason
 
     @property
     def sync(self) -> "SyncJob":
@@ -115,109 +136,163 @@ class Job:
         """
         text = None if cursor is UNSET else codec.encode("cursor", cursor)
         if isinstance(when, datetime):
-            self._link.ask(Run.defer, Deferral(until=checks.instant("when", when), cursor=text))
+            closing = Closing("deferred", until=checks.instant("when", when), cursor=text)
         else:
-            self._link.ask(Run.defer, Deferral(delay=checks.duration("when", when), cursor=text))
-        raise Deferred
+            closing = Closing("deferred", delay=checks.duration("when", when), cursor=text)
+        if self._flow:
+            self._flow.defer(closing)
+        self._port.close(closing)
+        raise RunOver
 
     def lease(self, name: str, *, limit: int = 1, ttl: Duration | None = None) -> Lease:
-        """A named lease. If it is taken, entering it defers this job for a moment."""
+        """A named lease. If it is taken, entering it waits for this job's turn."""
         return lease_for(self, (), name, limit, ttl)
 
     def spend(self, quota: Quota | Sequence[Quota], /, **amounts: Amount) -> Spending:
         """A block that takes these amounts from each quota, or from none.
 
-        If they do not fit, entering it defers this job until its turn comes, with no attempt used.
+        If they do not fit, entering it waits for this job's turn, with no attempt used.
         """
         return spend_for([self], quota, amounts)
 
     @must_await
     async def checkpoint(
-        self, cursor: Any, *, enqueue: Iterable[NewJob] = (), group: str | None = None
+        self,
+        cursor: Any,
+        *,
+        enqueue: Iterable[NewJob] = (),
+        group: str | None = None,
+        connection: object = None,
     ) -> list[Enqueued]:
         """Stores the cursor and enqueues the jobs in one commit, and renews this job's attempts.
 
         With `group` they are this job's children, which a later `join(group)` waits for. Once a
-        run has reached that join, the pages of later runs are ignored.
+        run has reached that join, the pages of later runs are ignored. With `connection`, that one
+        commit is the connection's own.
         """
-        text = codec.encode("cursor", cursor)
-        if group is not None and await self._waits().is_joined(
-            group := checks.name("group", group)
-        ):
-            self.cursor = cursor
-            return []
-        added = await self._link.ask(Run.checkpoint, text, job_list("enqueue", enqueue), group)
-        self.cursor, self.attempt = cursor, 1
+        text, flow = codec.encode("cursor", cursor), flow_of(self)
+        self._check_may_write()
+        if group is not None:
+            group = await waits.open_group(flow, checks.name("group", group))
+            if group is None:
+                self.cursor = cursor
+                return []
+        jobs = job_list("enqueue", enqueue)
+        if connection is not None and self._port.schema:
+            borrowed.check(connection)
+            added = await pledges.pledge_checkpoint(flow, connection, text, jobs, group)
+        elif connection is None and writes.has_uncommitted():
+            flow.refuse(
+                "A checkpoint was made while the handler had writes uncommitted. It is stored on "
+                "its own, so after a rollback the job would go on without them. Commit first, or "
+                "give checkpoint connection= to store it in that transaction."
+            )
+        else:
+            try:
+                added = await flow.request(Checkpoint(text, jobs, group))
+            except ConnectionLost:
+                flow.stop(RELEASED)  # only the cursor of the next run can tell whether it committed
+            self.attempt = 1
+        self.cursor = cursor
         return added
 
-    # A wait that is not over ends the run, as a deferral does. The handler later starts from the
-    # top, and each of these calls that has had its answer returns it at once.
+    def _check_may_write(self) -> None:
+        """A handler that a shutdown has interrupted may still save what it has done."""
+        port = self._port
+        if port.interruption == "lease_lost" or port.has_ended:
+            self._has_seen_interruption = True
+            raise LeaseLost(f"This run of job {self.id} no longer holds its lease.")
+        if port.interruption != "shutdown" or (port.closing or RELEASED).kind != "released":
+            flow_of(self).check()
+
+    # A handler that waits does what it would do if these calls simply blocked. Its run may be
+    # parked in one, and the handler then starts again from the top and is given the same answers.
 
     @overload
     async def step(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        name: str | Step,
+        function: Callable[P, Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> T: ...
 
     @overload
     async def step(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
 
     @must_await
     async def step(
-        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Calls the function and stores its value, which later runs get without calling it.
+        """Calls the function and stores its value or its exception, which later runs get without
+        calling it. A retry calls it again if the handler has begun no step or wait since it failed.
 
         The value comes back as the function's annotated type. A plain function runs in a thread.
-        A new step renews this job's attempts.
+        A new value renews this job's attempts.
         """
-        value, is_new = await self._waits().step(name, function, args, kwargs)
-        if is_new:
+        watch_writes()
+        step = StepRun(flow_of(self), name, function, args, kwargs)
+        value = await step.result()
+        if step.is_new:
             self.attempt = 1
         return value
 
     @must_await
     async def join(
-        self, name: str, jobs: Iterable[NewJob] | None = None, *, allow_failures: bool = False
+        self,
+        name: str,
+        jobs: Iterable[NewJob] | None = None,
+        *,
+        allow_failures: bool = False,
+        timeout: Duration | datetime | None = None,
+        fail_fast: bool = False,
     ) -> Joined:
         """Enqueues `jobs` as children, once, and waits until all of that name have ended.
 
-        Raises ChildFailed if any of them did not complete, unless failures are allowed.
+        Raises ChildFailed if any of them did not complete, unless failures are allowed. With
+        `fail_fast` the first failure is enough, and after `timeout` it raises TimeoutError. Both
+        cancel the children that are left, and raise once those have ended.
         """
-        return await self._waits().join(name, jobs, allow_failures)
+        return await waits.join(flow_of(self), name, jobs, allow_failures, timeout, fail_fast)
 
     async def dependencies(self) -> Joined:
         """The jobs that this one was enqueued `after`, all of which have ended."""
-        return await self._waits().dependencies()
+        flow = flow_of(self)
+        return Joined(flow, "", await flow.request(ReadDependencies()))
+
+    @overload
+    async def wait_for(
+        self, name: str, timeout: Duration | datetime | None = None, *, type: builtins.type[T]
+    ) -> T: ...
+
+    @overload
+    async def wait_for(
+        self, name: str, timeout: Duration | datetime | None = None, *, type: Any = None
+    ) -> Any: ...
 
     @must_await
-    async def wait_for(self, name: str, timeout: Duration | datetime | None = None) -> Any:
-        """The value of the first event of this name that is sent to this job.
+    async def wait_for(
+        self, name: str, timeout: Duration | datetime | None = None, *, type: Any = None
+    ) -> Any:
+        """The value of the first event of this name that is sent to this job, as `type`.
 
         Raises TimeoutError if none has come by the timeout, which the first call fixes.
         """
-        return await self._waits().wait_for(
-            name, None if timeout is None else _due("timeout", timeout)
-        )
+        return await waits.wait_for(flow_of(self), name, timeout, type)
 
     @must_await
     async def sleep(self, name: str, duration: Duration | datetime) -> None:
         """Waits for a duration from the first call, or until an instant, and holds no worker."""
-        await self._waits().sleep(name, _due("duration", duration))
-
-    def _waits(self) -> Waiting:
-        with _first_use:  # by a plain handler's threads, all at once
-            # A claim leaves `scheduled_for` out only for a job that has never run.
-            self._waiting = self._waiting or Waiting(
-                self._link, self._claimed.scheduled_for is None
-            )
-        return self._waiting
+        await waits.sleep(flow_of(self), name, duration)
 
     @must_await
     async def progress(self, value: Any) -> None:
         """Stores any JSON value, for `get_job(...).progress` to show."""
-        await self._link.ask(Run.set_progress, codec.encode("progress", value, 64 * 1024))
+        request = SetProgress(codec.encode("progress", value, 64 * 1024))
+        await (self._flow.request(request) if self._flow else self._port.call(request))
 
     @must_await
     async def complete(self, result: Any = None, *, connection: object) -> None:
@@ -225,20 +300,20 @@ class Job:
 
         If this run has lost its lease by then, that commit fails.
         """
-        run = borrowed.runner(connection)
-        text = codec.encode_result(result)
-        schema, fence = self._link.ask(Run.begin_completion)
-        if not await run(schema, work.complete_at_commit(fence, text)):
+        port, text = self._port, codec.encode_result(result)
+        run = borrowed.runner(connection) if port.schema else None
+        try:
+            self._check_may_write()
+        except BaseException:
+            if run:  # with no token, so that the commit fails even if the handler goes on to it
+                await run(port.schema, work.complete_at_commit(Fence(self.id, 0, 0), None))
+            raise
+        await port.call(BeginCompletion(text))
+        if run and not await run(port.schema, work.complete_at_commit(port.fence, text)):
             raise LeaseLost(
                 f"This run of job {self.id} no longer holds its lease. Roll the transaction back: "
                 "it cannot commit."
             )
-
-
-def _due(field: str, when: Duration | datetime) -> float | datetime:
-    return (
-        checks.instant(field, when) if isinstance(when, datetime) else checks.duration(field, when)
-    )
 
 
 class SyncJob(SyncBase[Job]):
@@ -256,15 +331,22 @@ class SyncJob(SyncBase[Job]):
 
     @overload
     def step(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        name: str | Step,
+        function: Callable[P, Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> T: ...
 
     @overload
     def step(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
 
-    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def step(
+        self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Calls the function and stores its value, which later runs get without calling it."""
         return run_blocking(self._owner.step(name, function, *args, **kwargs))
 
@@ -282,55 +364,85 @@ class SyncJob(SyncBase[Job]):
 
 
 def lease_for(
-    job: Job, others: Sequence[Link], name: str, limit: int, ttl: Duration | None
+    job: Job, others: Sequence[Port], name: str, limit: int, ttl: Duration | None
 ) -> Lease:
     """The job holds it. If it is taken, the others join its line too."""
-    shortest = job._link.lease_duration
+    shortest = job._port.lease_duration
     seconds = shortest if ttl is None else checks.duration("ttl", ttl)
     if seconds < shortest:
         raise InvalidInput(
             f"ttl is {seconds:g} s, shorter than this job's own lease of {shortest:g} s, so "
             "it could pass to another while this job is still running. Leave ttl out."
         )
-    job._blocks = job._blocks or Blocks()
-    return Lease(RunGrantor(job._link, others), name, limit, seconds, job._blocks)
+    return Lease(RunGrantor(flow_of(job), others), name, limit, seconds)
 
 
 def spend_for(
     jobs: Sequence[Job], quota: Quota | Sequence[Quota], amounts: dict[str, Amount]
 ) -> Spending:
-    """One request for all the jobs, which share what it costs and are deferred together."""
-    return Spending(RunAccount([job._link for job in jobs], jobs[0]._waits()), quota, amounts)
+    """One request for all the jobs, which share what it costs and wait together."""
+    account = RunAccount(flow_of(jobs[0]), [job._port for job in jobs[1:]])
+    return Spending(account, quota, amounts)
+
+
+def flow_of(job: Job) -> Flow:
+    if job._flow is None:
+        with _first_use:  # by a plain handler's threads, all at once
+            # A claim leaves `scheduled_for` out only for a job that has never run.
+            is_first_run = job._claimed.scheduled_for is None
+            job._flow = job._flow or Flow(job._port, job._home, is_first_run)
+    return job._flow
+
+
+def new_task_of(job: Job | None, loop: asyncio.AbstractEventLoop) -> Node | None:
+    """For a task that is being started with this job in its context."""
+    if job is None or job._port.has_ended or not isinstance(home := job._home, asyncio.Task):
+        return None
+    if home.get_loop() is not loop:
+        return None
+    if (flow := flow_of(job)).loop is not loop:
+        flow.use_loop(loop)
+    return flow.tree().new_node()
+
+
+def make_home(job: Job, home: Home) -> None:
+    """The task or the thread in which its handler is about to be called."""
+    job._home = home
+    if job._flow:
+        job._flow.move_to(home)
+
+
+def note_ending(job: Job, was_cancelled: bool) -> None:
+    """As its handler ends. One that has seen its interruption has not finished."""
+    if job._port.interruption and (was_cancelled or job._has_seen_interruption):
+        job._port.close(RELEASED)
 
 
 def judge_job(job: Job, error: BaseException | None) -> Verdict:
     """What its worker will make of this run, if the handler ends with `error`."""
-    link, is_last = job._link, job.attempt >= job.max_attempts
-    return judge(link.interruption, link.deferral, error, is_last, link.retry_on)
+    port, is_last = job._port, job.attempt >= job.max_attempts
+    was_cancelled = isinstance(job._home, asyncio.Task) and job._home.cancelling() > 0
+    has_seen = port.interruption and (was_cancelled or job._has_seen_interruption)
+    closing = port.closing or (RELEASED if has_seen else None)
+    return judge(port.interruption, closing, error, is_last, port.retry_on)
 
 
-async def cancel_open_blocks(job: Job) -> None:
-    """A handler can end while its other tasks go on, as when one part of a gather raises. Their
-    leases and steps end with the run, so those tasks must end first.
-    """
-    if not (job._blocks or job._waiting):
-        return
+def failure_of(job: Job) -> Exception | None:
+    """What its run fails of, whatever its handler has caught."""
+    return job._port.closing.error if job._port.closing else None
 
-    def others() -> set[asyncio.Task[object]]:
-        tasks = list(job._blocks.open.values()) if job._blocks else []
-        tasks += job._waiting.tasks() if job._waiting else []
-        return {
-            task
-            for task in tasks
-            if task and not task.done() and task is not asyncio.current_task()
-        }
 
-    cancelled: set[asyncio.Task[object]] = set()
-    while left := others():
-        for task in left - cancelled:
-            task.cancel()
-        cancelled |= left
-        await asyncio.sleep(0.005)
+def interruption_of(job: Job) -> Interruption | None:
+    """For towpath's own code, whose look does not count as the handler's."""
+    return job._port.interruption
+
+
+def watch_writes() -> None:
+    writes.watch_libraries(_is_in_job)
+
+
+def _is_in_job() -> bool:
+    return running_job.get(None) is not None
 
 
 running_job: ContextVar[Job] = ContextVar("towpath.job")

@@ -1,14 +1,14 @@
 """The jobs that a join, or an `after`, has waited for."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from towpath.handler.run import Link, Run
-from towpath.model import codec
+from towpath.handler.flow import Flow
+from towpath.handler.port import ReadJoined
+from towpath.handler.verdict import Refused
 from towpath.model.records import JobInfo
 from towpath.runtime.blocking import run_blocking
-from towpath.storage.calls import read
-from towpath.storage.calls.waits import Answer, JoinedPage
+from towpath.storage.calls.waits import Counts
 
 T = TypeVar("T")
 
@@ -16,12 +16,12 @@ T = TypeVar("T")
 class Joined:
     """Jobs that have all ended. `completed`, `dlq` and `cancelled` count how."""
 
-    def __init__(self, link: Link, answer: Answer) -> None:
-        self._link = link
-        self._name = answer.name
-        self.completed = answer.completed
-        self.dlq = answer.dlq
-        self.cancelled = answer.cancelled
+    def __init__(self, flow: Flow, name: str, counts: Counts) -> None:
+        self._flow = flow
+        self._name = name
+        self.completed = counts.completed
+        self.dlq = counts.dlq
+        self.cancelled = counts.cancelled
 
     def __repr__(self) -> str:
         return f"<Joined: {self.completed} completed, {self.dlq} dlq, {self.cancelled} cancelled>"
@@ -32,35 +32,38 @@ class Joined:
         return self
 
     def results(self) -> "Paged[Any]":
-        """The results of those that completed, in the order given, read a page at a time."""
-        return Paged(self._link, self._name, False, lambda text: codec.decode("result", text))
+        """The results of those that completed, in the order given, read a page at a time.
+
+        Each has its task's annotated return type, if this worker knows that task.
+        """
+        return Paged(self._flow, self._name, False)
 
     def jobs(self) -> "Paged[JobInfo]":
         """Each job as it is now, in the order given, but for those that were purged."""
-        return Paged(self._link, self._name, True, lambda text: read.job_info(text.encode()))
+        return Paged(self._flow, self._name, True)
 
 
 class Paged(Generic[T]):
     """Go through it with `async for`, or with `for` in blocking code."""
 
-    def __init__(self, link: Link, name: str, whole: bool, decode: Callable[[str], T]) -> None:
-        self._link, self._name, self._whole = link, name, whole
-        self._decode = decode
+    def __init__(self, flow: Flow, name: str, whole: bool) -> None:
+        self._flow, self._name, self._whole = flow, name, whole
 
-    async def _page(self, after: int) -> JoinedPage:
-        return await self._link.ask(Run.joined_page, self._name, after, self._whole)
+    async def _page(self, after: int) -> tuple[list[T], int | None]:
+        try:
+            return await self._flow.request(ReadJoined(self._name, after, self._whole))
+        except Refused as refusal:
+            self._flow.refuse(str(refusal))
 
     async def __aiter__(self) -> AsyncIterator[T]:
         after: int | None = 0
         while after is not None:
-            page = await self._page(after)
-            for text in page.items:
-                yield self._decode(text)
-            after = page.next
+            items, after = await self._page(after)
+            for item in items:
+                yield item
 
     def __iter__(self) -> Iterator[T]:
         after: int | None = 0
         while after is not None:
-            page = run_blocking(self._page(after))
-            yield from map(self._decode, page.items)
-            after = page.next
+            items, after = run_blocking(self._page(after))
+            yield from items

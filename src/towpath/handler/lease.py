@@ -6,8 +6,10 @@ from types import TracebackType
 from typing import Protocol, Self
 
 from towpath.errors import InvalidInput, LeaseHeld, LeaseLost
-from towpath.handler.run import Link, Run
-from towpath.handler.verdict import Deferred
+from towpath.handler import waits
+from towpath.handler.calls import Scope
+from towpath.handler.flow import Flow
+from towpath.handler.port import Acquire, CoolDown, LineUp, Port, Release
 from towpath.model import checks
 from towpath.model.checks import Duration
 from towpath.runtime.blocking import Block, is_blocking, result_of
@@ -36,20 +38,14 @@ class Lease(Block):
     cancelled; blocking code can watch `lost`. Either way, leaving the block raises LeaseLost.
     """
 
-    def __init__(
-        self, grantor: Grantor, name: str, limit: int, ttl: float, blocks: "Blocks | None" = None
-    ) -> None:
+    def __init__(self, grantor: Grantor, name: str, limit: int, ttl: float) -> None:
         self._grantor = grantor
-        self._blocks = blocks or Blocks()
+        self._inside = False
         self.name = checks.name("A lease's name", name)
         self._limit = checks.integer("A lease's limit", limit, 1)
         self._ttl = ttl
         self._token: int | None = None
         self._lost = False
-
-    @property
-    def _inside(self) -> bool:
-        return self in self._blocks.open
 
     @property
     def token(self) -> int:
@@ -73,11 +69,11 @@ class Lease(Block):
     async def __aenter__(self) -> Self:
         if self._inside:
             raise InvalidInput("This Lease is in use. Call lease() again for each block.")
-        self._blocks.enter(self, self._limit)
+        self._inside = True
         try:
             self._token = await self._grantor.acquire(self.name, self._limit, self._ttl)
         except BaseException:
-            del self._blocks.open[self]
+            self._inside = False
             raise
         return self
 
@@ -90,53 +86,68 @@ class Lease(Block):
         try:
             self._lost = not await self._grantor.release(self.token)
         finally:
-            del self._blocks.open[self]
+            self._inside = False
         if self._lost and error is None:
             raise lost(self.name)
-
-
-class Blocks:
-    """The lease blocks that one run of a job is inside or entering, each with its task."""
-
-    def __init__(self) -> None:
-        self.open: dict[Lease, asyncio.Task[object] | None] = {}
-
-    def enter(self, lease: Lease, limit: int) -> None:
-        if sum(other.name == lease.name for other in list(self.open)) >= limit:
-            raise InvalidInput(
-                f"This job is already inside the lease {lease.name!r} as often as its limit of "
-                f"{limit} allows, so it would be deferred for ever, waiting for itself."
-            )
-        self.open[lease] = None if is_blocking() else asyncio.current_task()
 
 
 def lost(name: str) -> LeaseLost:
     return LeaseLost(f"The lease {name!r} was lost inside its block, so another may have held it.")
 
 
-class RunGrantor:
+class RunGrantor(Scope):
     """Serves a Lease inside a job, whose run owns the grant."""
 
-    def __init__(self, link: Link, others: Sequence[Link] = ()) -> None:
-        self._ask = link.ask
+    def __init__(self, flow: Flow, others: Sequence[Port] = ()) -> None:
+        self._flow = flow
         self._others = others  # the rest of its batch
 
     async def acquire(self, name: str, limit: int, ttl: float) -> int:
+        flow = self._flow
+        flow.check()
+        if sum(scope.lease == name for scope in list(flow.scopes)) >= limit:
+            raise InvalidInput(
+                f"This job is already inside the lease {name!r} as often as its limit of "
+                f"{limit} allows, so it would be deferred for ever, waiting for itself."
+            )
+        self.lease = name
+        flow.add_scope(self)
         try:
-            return await self._ask(Run.acquire, name, limit, ttl)
-        except Deferred:
-            for link in self._others:
-                await link.ask(Run.wait_for_lease, name, limit)
+            token = await self._take(name, limit, ttl)
+        except BaseException:
+            flow.remove_scope(self)
             raise
+        self.open()
+        return token
+
+    async def _take(self, name: str, limit: int, ttl: float) -> int:
+        flow, lines = self._flow, [("lease", name)]
+        while True:
+            lines_left = flow.lines_left
+            if (token := await flow.request(Acquire(name, limit, ttl))) is not None:
+                waits.leave_lines(flow, lines)
+                return token
+            for port in (flow.port, *self._others):
+                await port.call(LineUp(name, limit))
+            await waits.queue_up(flow, lines, lines_left, self._others)
 
     def cool_down(self, token: int, duration: float) -> None:
-        self._ask(Run.cool_down, token, duration)
+        self._flow.port.send(CoolDown(token, duration))
 
     def is_lost(self, token: int) -> bool:
-        return self._ask(Run.is_lost, token)
+        return self._flow.port.has_lost_lease
 
     async def release(self, token: int) -> bool:
-        return await self._ask(Run.release, token)
+        flow = self._flow
+        self.close()
+        try:
+            if flow.running:  # a step whose caller was cancelled may still be in its thread
+                await flow.outlast(
+                    lambda: not any(s.is_cut_off and self in s.around for s in flow.running)
+                )
+            return await flow.request(Release(token))
+        finally:
+            flow.remove_scope(self)
 
 
 class QueueGrantor:

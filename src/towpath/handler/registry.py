@@ -3,15 +3,17 @@
 import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field, replace
+from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, FrozenInstanceError, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
 from towpath.errors import InvalidInput
 from towpath.handler.redefinition import Definition
-from towpath.model import checks
+from towpath.model import checks, values
 from towpath.model.checks import Duration
+from towpath.model.conversion import Converter
+from towpath.model.exceptions import behind_frozen
 from towpath.model.options import JOB_OPTIONS, NewJob, Retry, check_retry
 from towpath.model.records import Enqueued
 from towpath.model.recurrence import Recurrence
@@ -101,14 +103,40 @@ class Hook:
             self._function = contextlib.contextmanager(function)
 
     def enter(self, stack: contextlib.ExitStack, *arguments: object) -> Any:
-        manager: AbstractContextManager[Any] = self._function(*arguments)
-        return stack.enter_context(manager)
+        return stack.enter_context(_Entered(self._function(*arguments)))
 
     async def enter_async(self, stack: contextlib.AsyncExitStack, *arguments: object) -> Any:
         manager = self._function(*arguments)
         if isinstance(manager, AbstractAsyncContextManager):
-            return await stack.enter_async_context(manager)
-        return stack.enter_context(manager)
+            return await stack.enter_async_context(_Entered(manager))
+        return stack.enter_context(_Entered(manager))
+
+
+class _Entered:
+    """A hook's context manager, through which a frozen dataclass passes as itself."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Any:
+        return self._manager.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> Any:
+        try:
+            return self._manager.__exit__(kind, error, frames)
+        except FrozenInstanceError as raised:
+            if behind_frozen(raised) is not error:
+                raise
+
+    async def __aenter__(self) -> Any:
+        return await self._manager.__aenter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, frames: object) -> Any:
+        try:
+            return await self._manager.__aexit__(kind, error, frames)
+        except FrozenInstanceError as raised:
+            if behind_frozen(raised) is not error:
+                raise
 
 
 class Registry:
@@ -150,6 +178,16 @@ class Registry:
     def find(self, type: str) -> Handler | None:
         """For a producer, to whom a declaration is as good as a handler."""
         return self.handlers.get(type) or self.declared.get(type)
+
+    def result_type(self, type: str) -> Converter:
+        """What a job of this type returns, as far as this program knows."""
+        if handler := self.find(type):
+            with contextlib.suppress(NameError):  # a type that is imported only for checkers
+                whole = values.for_result_of(
+                    getattr(handler.function, "declaration", handler.function)
+                )
+                return values.for_item_of(whole) if handler.batching else whole
+        return values.PLAIN
 
     def with_defaults(self, job: NewJob) -> NewJob:
         handler = self.find(job.type)

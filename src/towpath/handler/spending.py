@@ -1,21 +1,33 @@
 """A block that is granted amounts from quotas, and says what it really used."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Protocol, Self
 
-from towpath.errors import Fatal, InvalidInput, LeaseLost, QuotaExhausted
-from towpath.handler.run import Link, Run
-from towpath.handler.waiting import Waiting
+from msgspec.structs import replace
+
+from towpath.errors import Fatal, InvalidInput, QuotaExhausted, TowpathError
+from towpath.handler import waits
+from towpath.handler.calls import Scope
+from towpath.handler.flow import Flow
+from towpath.handler.port import Port, Spend
+from towpath.handler.verdict import RELEASED
 from towpath.model import checks, quota
 from towpath.model.checks import Duration
 from towpath.model.quota import Amount, Quota
 from towpath.model.words import named, span
-from towpath.runtime.blocking import Block
+from towpath.runtime.blocking import Block, result_of
+from towpath.storage.calls import quotas
+from towpath.storage.calls.journal import Entry
 from towpath.storage.calls.quotas import Answer, Correction, Request
 from towpath.storage.calls.wire import Fence
-from towpath.storage.transport.spender import Spender
+from towpath.storage.transport.database import Database
+from towpath.storage.transport.shared import shared_by
+
+log = logging.getLogger("towpath")
 
 
 class OverLimit(InvalidInput, Fatal):
@@ -25,19 +37,15 @@ class OverLimit(InvalidInput, Fatal):
 class Account(Protocol):
     """Where a Spending gets its grant: from the queue, or through running jobs."""
 
-    def runs(self) -> list[Fence]: ...
+    runs: list[Fence]
+    draw: int | None  # None while nothing is booked
 
-    def inside(self) -> contextlib.AbstractContextManager[None]:
-        """Lasts from the request to the end of the block."""
+    async def enter(self, request: Request) -> None:
+        """Raises if the request is not granted."""
 
-    async def request(self, request: Request) -> Answer: ...
+    def correct(self, correction: Correction) -> Future[Answer]: ...
 
-    async def turn_away(self, answer: Answer) -> None:
-        """Raises."""
-
-    def correct(self, correction: Correction) -> None: ...
-
-    async def flush(self) -> None: ...
+    async def leave(self, corrections: list[Future[Answer]]) -> None: ...
 
 
 class Spending(Block):
@@ -47,14 +55,16 @@ class Spending(Block):
         self, account: Account, quotas: Quota | Sequence[Quota], amounts: dict[str, Amount]
     ) -> None:
         self._account = account
-        self._request = Request(quota.quota_list(quotas), quota.amounts(amounts), account.runs())
+        self._request = Request(quota.quota_list(quotas), quota.amounts(amounts), account.runs)
         self._amounts = dict(self._request.amounts)
-        self._draw: int | None = None
-        self._exits: contextlib.ExitStack | None = None
+        self._is_used = self._is_inside = False
+        self._corrections: list[Future[Answer]] = []
 
     def settle(self, **amounts: Amount) -> None:
         """Gives the true amounts of these units. One that has no Rate is only recorded."""
         draw, exact = self._granted("settle"), quota.amounts(amounts)
+        if draw is None:
+            return
         changes = {
             unit: amount - self._amounts.get(unit, 0)
             for unit, amount in exact.items()
@@ -62,35 +72,30 @@ class Spending(Block):
         }
         self._amounts |= exact
         if changes:
-            self._account.correct(Correction(self._request, draw, changes))
+            self._correct(Correction(self._request, draw, changes))
 
     def cool_down(self, duration: Duration) -> None:
         """Nobody is granted these quotas for `duration` from now, as after a provider's 429."""
         seconds = checks.duration("cool_down's duration", duration)
-        self._account.correct(Correction(self._request, self._granted("cool_down"), {}, seconds))
+        if (draw := self._granted("cool_down")) is not None:
+            self._correct(Correction(self._request, draw, {}, seconds))
 
-    def _granted(self, method: str) -> int:
-        if self._draw is None:
+    def _granted(self, method: str) -> int | None:
+        """None if the block is only going over steps that an earlier run has paid for."""
+        if not self._is_inside:
             raise InvalidInput(f"Call {method} inside the block that spends.")
-        return self._draw
+        return self._account.draw
+
+    def _correct(self, correction: Correction) -> None:
+        # Sent at once, since others may be waiting for the room, or about to meet the same 429.
+        self._corrections.append(sent := self._account.correct(correction))
+        sent.add_done_callback(_warn_if_lost)
 
     async def __aenter__(self) -> Self:
-        if self._exits:
+        if self._is_used:
             raise InvalidInput("This Spending has been used. Call spend() again for each block.")
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._account.inside())
-            answer = await self._account.request(self._request)
-            if limit := answer.too_large:
-                raise OverLimit(
-                    f"{float(self._amounts[limit.unit]):,.15g} {limit.unit} is more than the quota "
-                    f"{limit.quota!r} allows at all, which is {limit.rate_limit:,} in "
-                    f"{span(limit.per)}. Ask for less at once, or raise the limit."
-                )
-            if answer.fenced:
-                raise LeaseLost("This run no longer holds its lease, so it was granted nothing.")
-            if answer.draw is None:
-                await self._account.turn_away(answer)
-            self._draw, self._exits = answer.draw, stack.pop_all()
+        await self._account.enter(self._request)
+        self._is_used = self._is_inside = True
         return self
 
     async def __aexit__(
@@ -99,54 +104,133 @@ class Spending(Block):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._exits
-        self._draw = None
+        self._is_inside = False
+        await self._account.leave(self._corrections)
+
+
+def _warn_if_lost(sent: Future[Answer]) -> None:
+    if error := sent.exception():
+        log.warning("A quota was not corrected, so it keeps the estimate. %s", error)
+
+
+async def _until_sent(corrections: list[Future[Answer]]) -> None:
+    for sent in corrections:
+        with contextlib.suppress(TowpathError):  # the work is done, and must not be repeated
+            await result_of(sent)
+
+
+def _check_size(request: Request, answer: Answer) -> None:
+    if limit := answer.too_large:
+        raise OverLimit(
+            f"{float(request.amounts[limit.unit]):,.15g} {limit.unit} is more than the quota "
+            f"{limit.quota!r} allows at all, which is {limit.rate_limit:,} in "
+            f"{span(limit.per)}. Ask for less at once, or raise the limit."
+        )
+
+
+class RunAccount(Scope):
+    """Serves one block of a job, or of all the jobs of a batch, for which the first speaks.
+
+    A block in which a step was stored has an entry in the journal. A later run books nothing for it
+    until a step inside it really runs.
+    """
+
+    draw: int | None = None
+    _entry: Entry | None = None
+    _is_booking = False
+
+    def __init__(self, flow: Flow, others: Sequence[Port] = ()) -> None:
+        self._flow = flow
+        self._others = others
+        self.runs = [port.fence for port in (flow.port, *others)]
+
+    async def enter(self, request: Request) -> None:
+        flow, self._request = self._flow, request
+        flow.check()
+        flow.add_scope(self)
         try:
-            await self._account.flush()
+            if not self._others:
+                self._entry = await flow.spend_entry(
+                    ", ".join(each.name for each in request.quotas)
+                )
+            if self._entry is None or self._entry.turn is None:
+                await self._book()
+        except BaseException:
+            flow.remove_scope(self)
+            raise
+        self.open()
+
+    async def _book(self) -> None:
+        flow, request = self._flow, self._request
+        lines = [("quota", each.name) for each in request.quotas]
+        while True:
+            lines_left, answer = flow.lines_left, None
+            try:
+                with flow.holding():
+                    answer = await result_of(flow.port.send(Spend(request)))
+            finally:
+                if request.again and not (answer and answer.short):
+                    waits.leave_lines(flow, lines)
+            _check_size(request, answer)
+            if answer.fenced:
+                flow.stop(RELEASED)
+            if answer.draw is not None:
+                self.draw = answer.draw
+                flow.check()
+                return
+            short = [("quota", name) for name in answer.short]
+            await waits.queue_up(flow, short, lines_left, self._others)
+            request = replace(request, again=True)
+
+    async def before_step(self) -> None:
+        while self._is_booking:  # for another step of the block
+            await self._flow.until(self._flow.new_call(), lambda: not self._is_booking)
+        if self.draw is None:
+            self._is_booking = True
+            try:
+                await self._book()
+            finally:
+                self._is_booking = False
+                self._flow.changed()
+
+    def after_step(self) -> None:
+        if self._entry and self._entry.value is None and self._entry.turn is None:
+            self._flow.journal.store(self._entry, "ok", "null")
+
+    def correct(self, correction: Correction) -> Future[Answer]:
+        return self._flow.port.send(Spend(correction))
+
+    async def leave(self, corrections: list[Future[Answer]]) -> None:
+        self.close()
+        try:
+            # An interrupted handler has to end on time even with the database out of reach.
+            if corrections and not self._flow.port.interruption:
+                with self._flow.holding():
+                    await _until_sent(corrections)
         finally:
-            self._exits.__exit__(kind, error, traceback)
+            self._flow.remove_scope(self)
 
 
-class RunAccount:
-    """Serves a job, or all the jobs of a batch. The first of them speaks for the others."""
-
-    def __init__(self, links: Sequence[Link], waiting: Waiting) -> None:
-        self._links = links
-        self._ask = links[0].ask
-        self._waiting = waiting
-
-    def runs(self) -> list[Fence]:
-        return [link.ask(Run.get_fence) for link in self._links]
-
-    def inside(self) -> contextlib.AbstractContextManager[None]:
-        return self._waiting.busy()
-
-    async def request(self, request: Request) -> Answer:
-        return await self._ask(Run.spend, request)
-
-    async def turn_away(self, answer: Answer) -> None:
-        # With no quota named, the database was out of reach, and no line has these jobs.
-        await self._waiting.park(self._links, None if answer.short else answer.wait)
-
-    def correct(self, correction: Correction) -> None:
-        self._ask(Run.correct, correction)
-
-    async def flush(self) -> None:
-        await self._ask(Run.flush_corrections)
-
-
-class QueueAccount(Spender):
+class QueueAccount:
     """Serves one block outside any job."""
 
-    def runs(self) -> list[Fence]:
-        return []
+    draw: int | None = None
 
-    def inside(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def __init__(self, database: Database) -> None:
+        self._shared = shared_by(database, quotas.spend)
+        self.runs: list[Fence] = []
 
-    async def turn_away(self, answer: Answer) -> None:
-        wait = max(answer.wait, 0.001)
-        raise QuotaExhausted(
-            f"The quota {named(sorted(set(answer.short)))} has no room. Try again in {span(wait)}.",
-            wait,
-        )
+    async def enter(self, request: Request) -> None:
+        answer = await result_of(self._shared.add(request))
+        _check_size(request, answer)
+        if answer.draw is None:
+            wait = max(answer.wait, 0.001)
+            short = named(sorted(set(answer.short)))
+            raise QuotaExhausted(f"The quota {short} has no room. Try again in {span(wait)}.", wait)
+        self.draw = answer.draw
+
+    def correct(self, correction: Correction) -> Future[Answer]:
+        return self._shared.add(correction)
+
+    async def leave(self, corrections: list[Future[Answer]]) -> None:
+        await _until_sent(corrections)

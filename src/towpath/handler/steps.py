@@ -1,149 +1,255 @@
-"""Calling a step's function, and taking its value to and from the form that is stored."""
+"""Running a step: calling its function once, and giving every run the same outcome."""
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import inspect
-import threading
-import typing
-import weakref
-from collections import abc
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NoReturn
 
-from towpath.errors import Fatal, InvalidInput
+import msgspec
+
+from towpath.errors import InvalidInput
+from towpath.handler import pledges
+from towpath.handler.calls import Scope, enclosing
+from towpath.handler.flow import Flow
 from towpath.handler.registry import is_async
-from towpath.model import checks, codec
+from towpath.handler.writes import StepWrites
+from towpath.model import checks, codec, exceptions, values
 from towpath.model.conversion import Converter
-from towpath.runtime.blocking import is_blocking, promise
-
-_converters: "weakref.WeakKeyDictionary[object, Converter]" = weakref.WeakKeyDictionary()
-
-
-class InvalidStep(InvalidInput, Fatal):
-    """A step's value cannot be stored or read. Another attempt would only repeat its work."""
+from towpath.runtime.blocking import as_not_blocking, is_blocking, run_blocking
+from towpath.runtime.threads import Ending, in_thread, outlast, unwrap
+from towpath.storage.transport import borrowed
 
 
-class StepFunction:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        if inspect.iscoroutine(function):
-            function.close()
-            raise InvalidInput(
-                f"The step {name!r} was given a call, which would run every time. Give the "
-                f"function and its arguments: job.step({name!r}, {function.__name__}, ...)."
-            )
-        if not callable(function):
-            checks.refuse(f"The function of the step {name!r}", "callable", function)
-        self._name = name
-        self._function = function
-        self._converter = _converter(name, function)
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A step's name with its options. It goes wherever the name does.
 
-    async def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        """Returns its value, and whether the caller was cancelled while it ran in a thread."""
-        call, cancelled = functools.partial(self._function, *args, **kwargs), False
-        if is_blocking():
-            value = call()
-            if inspect.isawaitable(value):
-                value = _unwrap(_in_thread(lambda: asyncio.run(_awaited(value))).result())
-            return value, False
-        if is_async(self._function):
-            return await call(), False
-        # Nothing can stop a thread, and the run must not be handed in while its work goes on.
-        done = asyncio.wrap_future(_in_thread(call))
-        while not done.done():
-            try:
-                await asyncio.shield(done)
-            except asyncio.CancelledError:
-                cancelled = True
-        value, error = done.result()
-        if cancelled and (error or inspect.isawaitable(value)):
-            raise asyncio.CancelledError from error
-        value = _unwrap((value, error))
-        # A lambda or a decorator can hide an async function.
-        return await value if inspect.isawaitable(value) else value, cancelled
+    Args:
+        connection: Stores the step in this connection's transaction, so that the two commit or roll
+            back together.
+        returns: The type of its value, for a function with no return annotation, such as a lambda.
+    """
 
-    def to_text(self, value: object) -> str:
-        field = f"The value of the step {self._name!r}"
+    name: str
+    _: KW_ONLY
+    connection: object = None
+    returns: Any = None
+
+    def __post_init__(self) -> None:
+        checks.name("A step's name", self.name)
+
+
+class StepRun:
+    """One call of `job.step`."""
+
+    __slots__ = (
+        "_arguments",
+        "_call",
+        "_connection",
+        "_converter",
+        "_flow",
+        "_function",
+        "_is_async",
+        "_name",
+        "_value",
+        "is_new",
+    )
+
+    def __init__(
+        self,
+        flow: Flow,
+        step: str | Step,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._flow = flow
+        self._name = checks.name("A step's name", step.name if isinstance(step, Step) else step)
+        self._connection = step.connection if isinstance(step, Step) else None
+        _check_function(self._name, function)
+        self._converter = _converter(self._name, step, function)
+        self._function = functools.partial(function, *args, **kwargs)
+        self._is_async = is_async(function)
+        self._arguments = (*self._function.args, *self._function.keywords.values())
+        self.is_new = False
+
+    async def result(self) -> Any:
+        flow = self._flow
+        if self._connection is not None and flow.port.schema:
+            borrowed.check(self._connection)
+        else:
+            self._connection = None  # a stand-in job is in no database
+        call = self._call = await flow.enter(
+            "step", self._name, pledges=self._connection is not None
+        )
+        entry = call.entry
         try:
-            with contextlib.suppress(Exception):  # then it may still convert, as a dict to a model
-                value = self._converter.to_form(value)
-            return codec.encode_result(value) or "null"
-        except InvalidInput as error:
-            raise InvalidStep(f"{field} cannot be stored: its {error}") from None
+            if entry.turn is None and entry.cancelled_after is None:
+                await self._perform()
+            text = await flow.answer(call)
+        except asyncio.CancelledError as cancel:
+            flow.cancelled(call, cancel)
+            raise
+        if entry.status == "failed":
+            flow.fail(call, self._rebuild(text) if call.error is None else call.error)
+        return self._value if self.is_new else self._read(text)
 
-    def from_text(self, text: str, is_stored: bool) -> Any:
-        form = codec.decode("step", text)
+    async def _perform(self) -> None:
+        flow, call = self._flow, self._call
         try:
-            return self._converter.from_form(form)
-        except Exception as error:  # a validator is the user's code, and may raise anything
-            wanted = inspect.formatannotation(self._converter.annotation)
-            raise InvalidStep(
-                f"The {'stored ' * is_stored}value of the step {self._name!r} is "
-                f"{checks.show(form)}, which does not fit its function's type, {wanted}: {error}."
-                + " Make the type accept it, or rename the step to run it again."
-                * is_stored
-            ) from None
-
-
-_Ending = tuple[Any, BaseException | None]
-
-
-def _in_thread(call: Callable[[], Any]) -> Future[_Ending]:
-    """A thread of its own, so that what the function keeps for its thread ends with it."""
-    future: Future[_Ending] = promise()
-
-    def run() -> None:
-        # As a value, since an asyncio future cannot carry a StopIteration or a SystemExit.
+            for scope in call.around:
+                if isinstance(scope, Scope) and scope.is_open:
+                    await scope.before_step()
+            await flow.begin(call)
+        except Exception:
+            flow.take_back(call)
+            raise
+        token = enclosing.set((*call.around, call))
         try:
-            future.set_result((call(), None))
+            if self._connection is not None:
+                what = f"the step {self._name!r}"
+                await pledges.check_connection(flow, self._connection, what, call.entry)
+            text = self._to_text(await self._invoke())
+            if self._connection is not None:
+                await pledges.pledge_step(flow, self._connection, call, text)
         except BaseException as error:
-            future.set_result((None, error))
+            if not call.is_cut_off and not self._fail(error):
+                flow.end(call)
+            if call.error is None:
+                raise
+        else:
+            self.is_new = True
+            flow.end(call, "ok" if self._connection is None else None, text)
+        finally:
+            with contextlib.suppress(ValueError):  # the collector is closing a dropped task
+                enclosing.reset(token)
 
-    variables = contextvars.copy_context()
-    threading.Thread(target=variables.run, args=(run,), name="towpath-step", daemon=True).start()
-    return future
+    def _fail(self, error: BaseException) -> bool:
+        """Stores it, if it is the step's own failure."""
+        flow, call = self._flow, self._call
+        # A future that the function awaited may have been cancelled, and not the step.
+        is_stray = isinstance(error, asyncio.CancelledError) and not (
+            call.task is None or call.task.cancelling()
+        )
+        if flow.is_over or not (isinstance(error, Exception) or is_stray):
+            return False
+        call.error = error = exceptions.behind_frozen(error)
+        flow.end(call, "failed", msgspec.json.encode(exceptions.capture(error)).decode())
+        return True
 
+    async def _invoke(self) -> Any:
+        if is_blocking():
+            value = await self._watched(self._function)
+            if inspect.isawaitable(value):
+                awaited = self._watched(lambda: value)
+                return await outlast(in_thread(lambda: asyncio.run(awaited)))
+            return value
+        if self._is_async:
+            return await self._watched(self._function)
+        thread = in_thread(lambda: run_blocking(self._watched(self._function)))
+        if self._connection is not None:  # which its caller must not use while the thread does
+            value = await outlast(thread)
+        else:
+            try:
+                value = unwrap(await asyncio.wrap_future(thread))
+            except asyncio.CancelledError:
+                if not thread.done() or thread.result().error is None:
+                    self._call.is_cut_off = True
+                    thread.add_done_callback(self._store_late)
+                raise
+        # A lambda or a decorator can hide an async function.
+        return await self._watched(lambda: value) if inspect.isawaitable(value) else value
 
-def _unwrap(ending: _Ending) -> Any:
-    if ending[1]:
-        raise ending[1]
-    return ending[0]
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
-
-
-def _converter(step: str, function: Callable[..., Any]) -> Converter:
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not (inspect.isfunction(function) or inspect.isclass(function)):
-        function = type(function).__call__
-    if not (inspect.isfunction(function) or inspect.isclass(function)):  # written in C
-        return _PLAIN
-    if (converter := _converters.get(function)) is None:
+    async def _watched(self, function: Callable[[], Any]) -> Any:
+        writes = StepWrites(self._arguments)
+        await writes.begin()
         try:
-            converter = _converters[function] = Converter(_return_type(function))
-        except Exception as error:
-            raise InvalidInput(
-                f"The return annotation of the step {step!r} cannot be resolved: {error}. Define "
-                "or import the type at the top level of its module, and not under TYPE_CHECKING."
-            ) from None
-    return converter
+            value = as_not_blocking(function) if is_blocking() else await function()
+            if self._connection is None and await writes.are_uncommitted():
+                self._flow.refuse(
+                    f"The step {self._name!r} has left writes uncommitted. It is stored on its "
+                    "own, so after a rollback the job would go on without them. Commit inside "
+                    f"the step, or write Step({self._name!r}, connection=...) to store it in that "
+                    "transaction."
+                )
+            return value
+        finally:
+            writes.end()
+
+    def _store_late(self, thread: Future[Ending]) -> None:
+        """Nothing can stop a thread, so a step whose caller was cancelled may still finish."""
+        value, error = thread.result()
+        text = None
+        if inspect.iscoroutine(value):
+            value.close()
+        elif error is None:
+            with contextlib.suppress(ValueError):
+                text = values.round_trip(self._converter, value)[0]
+        self._flow.end(self._call, "ok" if text else None, text or "")
+
+    def _to_text(self, value: object) -> str:
+        try:
+            text, self._value = values.round_trip(self._converter, value)
+        except ValueError as problem:
+            self._flow.refuse(
+                f"The value of the step {self._name!r} {problem}. Return what a task's argument "
+                f"may be, and give its type by an annotation or as Step({self._name!r}, "
+                "returns=...)."
+            )
+        return text
+
+    def _read(self, text: str) -> Any:
+        try:
+            return values.read(self._converter, codec.decode("step", text))
+        except ValueError as problem:
+            self._flow.refuse(
+                f"The stored value of the step {self._name!r} {problem}. Make the type accept it, "
+                "or rename the step to run it again."
+            )
+
+    def _rebuild(self, text: str) -> BaseException:
+        def on_lost(attribute: str) -> NoReturn:
+            flow.check()
+            flow.refuse(
+                f"The handler read the attribute {attribute!r} of the exception of the step "
+                f"{name!r}, which is not plain data and so was not stored. Catch the exception "
+                "inside the step, and return what is needed of it."
+            )
+
+        flow, name = self._flow, self._name
+        stored = msgspec.json.decode(text, type=exceptions.StoredError)
+        try:
+            return exceptions.rebuild(stored, on_lost, exact=True)
+        except exceptions.CannotRebuild as kind:
+            flow.refuse(
+                f"The step {name!r} raised {kind}, which cannot be rebuilt for a later run. Catch "
+                "it inside the step, and return a value or raise an exception of your own."
+            )
 
 
-def _return_type(function: Callable[..., Any]) -> Any:
-    if inspect.isclass(function):
-        return function
-    holder = SimpleNamespace(__annotations__={"it": function.__annotations__.get("return", Any)})
-    found = typing.get_type_hints(holder, function.__globals__, {}, include_extras=True)["it"]
-    if typing.get_origin(found) in (abc.Awaitable, abc.Coroutine):
-        return typing.get_args(found)[-1]
-    return found
+def _check_function(name: str, function: Callable[..., Any] | Awaitable[Any]) -> None:
+    if inspect.iscoroutine(function):
+        function.close()
+        raise InvalidInput(
+            f"The step {name!r} was given a call, which would run every time. Give the "
+            f"function and its arguments: job.step({name!r}, {function.__name__}, ...)."
+        )
+    if not callable(function):
+        checks.refuse(f"The function of the step {name!r}", "callable", function)
 
 
-_PLAIN = Converter(Any)
+def _converter(name: str, step: str | Step, function: Callable[..., Any]) -> Converter:
+    try:
+        if isinstance(step, Step) and step.returns is not None:
+            return values.for_type(step.returns)
+        return values.for_result_of(function)
+    except Exception as error:
+        raise InvalidInput(
+            f"The return annotation of the step {name!r} cannot be resolved: {error}. Define or "
+            f"import the type at the top level of its module, or give it as Step({name!r}, "
+            "returns=...)."
+        ) from None

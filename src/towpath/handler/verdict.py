@@ -1,10 +1,12 @@
 """How a run went. Storage, logs, traces and Django's signals all go by this one verdict."""
 
+import asyncio
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from towpath.errors import Fatal, InvalidInput, TowpathError
 from towpath.model import checks, codec
@@ -14,14 +16,35 @@ Interruption = Literal["cancelled", "timed_out", "lease_lost", "shutdown"]
 RetryOn = type[BaseException] | Sequence[type[BaseException]]
 
 
-class Deferral(Struct, frozen=True):
+class Closing(Struct, frozen=True):
+    """Why a run is over, whatever its handler goes on to catch, return or raise."""
+
+    kind: Literal["deferred", "parked", "released", "failed"]
     delay: float | None = None
     until: datetime | None = None
     cursor: str | None = None
+    error: Exception | None = None  # of one that has failed
 
 
-class Deferred(BaseException):
-    """Unwinds a handler whose job is put off. Like a cancellation, it passes `except Exception`."""
+PARKED = Closing("parked")
+RELEASED = Closing("released")  # handed back, to run again with no attempt used
+
+
+def stronger(old: Closing | None, new: Closing) -> Closing:
+    """The first stands, but a failure beats the rest, and a deferral replaces a deferral."""
+    if old is None or (new.kind == "failed" and old.kind != "failed"):
+        return new
+    if old.kind == new.kind == "deferred":
+        return replace(new, cursor=new.cursor or old.cursor)
+    return old
+
+
+class RunOver(asyncio.CancelledError):
+    """Unwinds a handler whose run is over, as a cancellation does."""
+
+
+class Refused(InvalidInput, Fatal):
+    """The handler has a shape that cannot be made right. Its job goes to the DLQ."""
 
 
 class Unhandled(TowpathError):
@@ -46,18 +69,25 @@ _COMPLETED = Verdict("completed", True)
 
 def judge(
     interruption: Interruption | None,
-    deferral: Deferral | None,
+    closing: Closing | None,
     error: BaseException | None,
     is_last_attempt: bool,
     retry_on: tuple[type[BaseException], ...] | None = None,
 ) -> Verdict:
-    """The first rule that fits decides. A deferral stands even if its exception was caught."""
+    """The first rule that fits decides. A handler that returns has finished its work, even after a
+    timeout, unless its run was closed, as it is once the handler has seen an interruption.
+    """
     if interruption == "cancelled":
         return Verdict("cancelled", True)
-    if deferral:
-        return Verdict("deferred", False)
-    if interruption == "timed_out":
+    if closing and closing.error:
+        fatal = is_fatal(closing.error)
+        return Verdict("fatal" if fatal else "failed", fatal or is_last_attempt)
+    if closing and closing.kind in ("deferred", "parked"):
+        return Verdict(closing.kind, False)
+    if interruption == "timed_out" and (closing or error is not None):
         return Verdict("timed_out", is_last_attempt)
+    if closing:
+        return Verdict("released", False)
     if error is None:
         return _COMPLETED
     if interruption:

@@ -7,7 +7,7 @@ from functools import partial
 
 from towpath.api.queue import Queue
 from towpath.errors import ConfigurationError
-from towpath.handler.job import Job, judge_job
+from towpath.handler.job import Job, interruption_of, judge_job
 from towpath.handler.verdict import ChildError
 from towpath.model.options import NewJob
 
@@ -113,10 +113,10 @@ def _links(origin: context.Context) -> list[Link]:
 
 
 def _record_end(span: Span, job: Job, error: BaseException | None) -> None:
-    if interruption := job.interrupted:
+    if interruption := interruption_of(job):
         span.set_attribute("messaging.towpath.job.interrupted", interruption)
     outcome = judge_job(job, error).outcome
-    if outcome == "deferred":
+    if outcome in ("deferred", "parked"):
         span.set_attribute("messaging.towpath.job.deferred", True)
     elif interruption and (outcome == "timed_out" or (outcome, interruption) == _LOST):
         span.set_attribute("error.type", interruption)

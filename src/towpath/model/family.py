@@ -34,12 +34,12 @@ class StepInfo:
     ended_at: datetime | None
     due_at: datetime | None  # the end of a sleep, or an event's timeout
     awaited: bool
-    timed_out: bool
+    status: str  # open, ok, failed, cancelled or timed_out
     jobs: int  # of a join or an `after`, as are the next three
     completed: int
     dlq: int
     cancelled: int
-    value: str | None  # the start of its JSON
+    value: str | None  # the start of its JSON, or of a failed step's exception
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ _STACKS_KEPT = 100
 _stacks: dict[object, str] = {}
 
 LOG_HEADING = "Last lines logged (UTC):"  # follows a stored traceback
+REMARK = "_towpath_remark"  # an exception's attribute, whose text follows its stored message
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:
@@ -28,6 +29,8 @@ def describe_error(error: BaseException) -> tuple[str, str]:
         trace = "".join(traceback.format_tb(error.__traceback__))
     name, *others = dict.fromkeys(type(each).__name__ for each in errors)
     beside = f"\n(with {', '.join(others)})" if others else ""
+    if remark := vars(error).get(REMARK):
+        beside += f"\n{remark}"
     return storable(f"{name}: {message}{beside}"), storable(trace)
 
 

@@ -1,19 +1,70 @@
-"""A thread pool whose threads never keep the process alive."""
+"""Threads that never keep the process alive, and waking an event loop from them."""
 
 import asyncio
 import contextlib
+import contextvars
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from towpath.runtime.blocking import promise
+from towpath.runtime.blocking import promise, result_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Ending(NamedTuple):
+    """A value, since an asyncio future cannot carry a StopIteration or a SystemExit."""
+
+    result: Any = None
+    error: BaseException | None = None
+
+
+def unwrap(ending: Ending) -> Any:
+    if ending.error is not None:
+        raise ending.error
+    return ending.result
+
+
+thread_cleanups: list[Callable[[], object]] = []  # called as each thread of `in_thread` ends
+
+
+def in_thread(function: Callable[[], Any]) -> Future[Ending]:
+    """A thread of its own, so that what the function keeps for its thread ends with it."""
+    future: Future[Ending] = promise()
+
+    def run() -> None:
+        try:
+            ending = Ending(function())
+        except BaseException as error:
+            ending = Ending(error=error)
+        try:
+            for cleanup in thread_cleanups:
+                cleanup()
+        finally:
+            future.set_result(ending)
+
+    variables = contextvars.copy_context()
+    threading.Thread(target=variables.run, args=(run,), name="towpath-step", daemon=True).start()
+    return future
+
+
+async def outlast(thread: Future[Ending]) -> Any:
+    """Its result. A cancellation of the caller is raised only once the thread has ended."""
+    cancel = None
+    while not thread.done():
+        try:
+            await result_of(thread)
+        except asyncio.CancelledError as error:
+            cancel = error
+    if cancel:
+        raise cancel
+    return unwrap(thread.result())
 
 
 class DaemonThreads(ThreadPoolExecutor):
@@ -76,27 +127,43 @@ class DaemonThreads(ThreadPoolExecutor):
 
 
 class Waker:
-    """Wakes one loop's tasks when their threads are done, many with one system call."""
+    """Calls back on one loop from other threads, many times with one system call."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._due: deque[asyncio.Future[None]] = deque()
+        self._due: deque[Callable[[], object]] = deque()
         self._is_waking = False
 
     def when_done(self, thread: Future[Any]) -> asyncio.Future[None]:
         done = self._loop.create_future()
-        thread.add_done_callback(lambda _: self._add(done))
+
+        def wake() -> None:
+            if not done.done():
+                done.set_result(None)
+
+        thread.add_done_callback(lambda _: self.soon(wake))
         return done
 
-    def _add(self, done: asyncio.Future[None]) -> None:
-        self._due.append(done)
+    def soon(self, callback: Callable[[], object]) -> None:
+        self._due.append(callback)
         if not self._is_waking:
             self._is_waking = True
             with contextlib.suppress(RuntimeError):  # the loop is closed
-                self._loop.call_soon_threadsafe(self._wake)
+                self._loop.call_soon_threadsafe(self._wake, context=contextvars.Context())
 
     def _wake(self) -> None:
         self._is_waking = False
-        while self._due:
-            if not (done := self._due.popleft()).done():
-                done.set_result(None)
+        try:
+            while self._due:
+                self._due.popleft()()
+        finally:
+            if self._due:  # one has raised, which must not strand the others
+                self.soon(tuple)
+
+
+def waker_of(loop: asyncio.AbstractEventLoop) -> Waker:
+    """The one that this loop's other callers are using, or else a new one."""
+    return _wakers.get(id(loop)) or _wakers.setdefault(id(loop), Waker(loop))
+
+
+_wakers: "weakref.WeakValueDictionary[int, Waker]" = weakref.WeakValueDictionary()

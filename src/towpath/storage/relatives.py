@@ -56,8 +56,8 @@ def state_of(step: StepInfo) -> str:
         failed = step.dlq + step.cancelled
         said = f"{step.completed:,} of {words.counted(step.jobs, 'job')} completed"
         return said + f", {failed:,} did not" * bool(failed)
-    if step.timed_out:
-        return "timed out"
+    if step.status in ("failed", "cancelled", "timed_out"):
+        return step.status.replace("_", " ")
     if step.kind == "event":
         return "waiting" if step.value is None else "sent"
     if step.kind == "sleep":

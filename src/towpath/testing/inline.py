@@ -11,6 +11,7 @@ from towpath.api.core import Core
 from towpath.handler.run import Context, Run
 from towpath.model.policy import WorkerSettings
 from towpath.runtime.blocking import result_of
+from towpath.runtime.reactor import wait_for
 from towpath.storage.calls import manage, upkeep, waits, work
 from towpath.worker.claiming.exchange import Exchange
 from towpath.worker.runner import Runner
@@ -28,34 +29,47 @@ class InlineWorker:
         self._exchange = Exchange(context)
         self.runner = Runner(context, self._exchange.outbox.add)
         self._next: Run | None = None  # claimed in the hope that it would join a batch
+        self._begun: list[Run] = []  # those that stay in a wait are here while others run
+
+    @property
+    def has_runs(self) -> bool:
+        return bool(self._begun)
 
     async def claim(self, skip_delays: bool, skip_timeouts: bool) -> list[Run]:
-        """The next run, with those of the same batch task that come right after it."""
+        """The next run, with those of the same batch task that come right after it. There is none
+        if nothing can start, or if a run that stays in a wait has something to go on with.
+        """
         first, self._next = self._next or await self._claim(skip_delays, skip_timeouts), None
         if first is None:
             return []
         runs, handler = [first], self._context.registry.handlers.get(first.claimed.type)
         while handler and handler.batching and len(runs) < handler.batching.size:
-            run = await self._claim(False, False)
+            run = await self._claim(False, False, is_first=False)
             if run is None or run.claimed.type != first.claimed.type:
                 self._next = run
                 break
             runs.append(run)
         return runs
 
-    async def _claim(self, skip_delays: bool, skip_timeouts: bool) -> Run | None:
+    async def _claim(
+        self, skip_delays: bool, skip_timeouts: bool, is_first: bool = True
+    ) -> Run | None:
         context = self._context
-        context.settings = replace(context.settings, concurrency=len(context.held) + 1)
+        busy = len(context.held) - len(context.stays.away)
+        context.settings = replace(context.settings, concurrency=busy + 1)
         swept = False
         next_wait = work.next_wait(self._context.settings.queues)
         time_out = waits.time_out_next(self._context.settings.queues)
         while True:
+            if await self._has_news():
+                return None
             # Asked before the claim, so that a job which comes due in between is not missed.
             soonest, limited = (
                 await self._database.call(next_wait) if skip_delays else (None, False)
             )
             traded = await self._on_reactor(self._exchange.trade(None, may_claim=True))
-            assert traded
+            if traded is None:  # a run that stayed is about to take the slot
+                return None
             reply, runs = traded
             for queue in reply.backlogs:
                 while await self._database.call(upkeep.advance(queue)):
@@ -73,33 +87,65 @@ class InlineWorker:
                 await self._database.call(work.forget_limits())
             elif soonest is not None:
                 await self._database.call(manage.on_job("run_now", soonest))
-            elif not (skip_timeouts and await self._database.call(time_out)):
+            elif await self._has_news():
+                return None
+            elif not (
+                (skip_delays and await self._hurry(["sleep", "quota", "lease"]))
+                or (skip_timeouts and await self._database.call(time_out))
+                or (skip_timeouts and await self._hurry(["event", "join"]))
+            ):
+                if self._begun and is_first:
+                    await self._on_reactor(self._evict())
                 return None
 
+    async def _has_news(self) -> bool:
+        return bool(self._begun) and (await self._on_reactor(self._context.stays.poll()))[0]
+
+    async def _hurry(self, kinds: list[str]) -> bool:
+        ids = [run.claimed.id for run in self._begun]
+        return bool(ids) and await self._database.call(waits.hurry_waits(ids, kinds))
+
+    async def _evict(self) -> None:
+        """Nothing will answer the runs that stay. One that is busy, or has a timer, takes its time."""
+        self._context.stays.evict("finished")
+        await wait_for(self._context.wake, 0.05)
+
     async def perform(self, runs: list[Run]) -> BaseException | None:
-        """Runs them and records the outcomes. Returns the first error, if any failed."""
-        self.runner.start_together(runs)
+        """Goes on until these and all earlier runs have been recorded or only wait. Returns the
+        first error, if any failed.
+        """
+        self._begun += runs
+        if runs:
+            self.runner.start_together(runs)
         try:
-            await self._on_reactor(self._hand_in(runs))
+            await self._on_reactor(self._hand_in(self._begun, or_resting=True))
         except asyncio.CancelledError:
-            for run in runs:
-                run.interrupt("shutdown")
+            for run in self._begun:
+                self._database.reactor.soon(run.interrupt, "shutdown")
             raise
-        return next((error for run in runs if (error := _error_of(run)) is not None), None)
+        ended = [run for run in self._begun if run.fate]
+        self._begun = [run for run in self._begun if run not in ended]
+        return next((error for run in ended if (error := _error_of(run)) is not None), None)
 
     async def hand_back(self, runs: list[Run]) -> None:
-        """These, and any other that it has claimed."""
+        """These, any other that it has claimed, and those that stay in a wait."""
         runs, self._next = [*runs, *filter(None, [self._next])], None
         for run in runs:
             run.interruption = "shutdown"
             self.runner.give_up(run)
-        await self._on_reactor(self._hand_in(runs))
+        self._database.reactor.soon(self._context.stays.stop)
+        await self._on_reactor(self._hand_in(runs + self._begun, or_resting=False))
 
-    async def _hand_in(self, runs: list[Run]) -> None:
-        while not self._context.held.isdisjoint(runs):
-            await self._context.wake.wait()
-            self._context.wake.clear()
+    async def _hand_in(self, runs: list[Run], or_resting: bool) -> None:
+        context = self._context
+        while any(
+            run in context.held and not (or_resting and context.stays.is_resting(run))
+            for run in runs
+        ):
+            await wait_for(context.wake, 0.05)
+            context.wake.clear()
             await self._exchange.trade(None, may_claim=False)
+            await context.stays.poll()
 
     async def _on_reactor(self, step: Coroutine[Any, Any, T]) -> T:
         return await result_of(self._database.reactor.submit(step))

@@ -71,7 +71,7 @@ async def drain(
 
     Args:
         skip_delays: Does not stop at delays, backoff, deferrals, sleeps, rates or cool-downs.
-        skip_timeouts: When nothing else can run, lets the next `wait_for` with a timeout time out.
+        skip_timeouts: When nothing else can run, lets the next wait that has a timeout time out.
         raise_errors: Raises what a handler raised, once that run has been recorded.
         max_runs: Raises if jobs are still coming after this many runs.
     """
@@ -84,13 +84,16 @@ async def drain(
     ran: list[int] = []
     error: BaseException | None = None
     async with inline_worker(core_of(_checked(queue)), settings) as worker:
-        while error is None and (runs := await worker.claim(skip_delays, skip_timeouts)):
-            if len(ran) >= max_runs:
+        while error is None:
+            runs = await worker.claim(skip_delays, skip_timeouts)
+            if not (runs or worker.has_runs):
+                break
+            if runs and len(ran) >= max_runs:
                 error = TowpathError(
                     f"Jobs are still coming after {max_runs:,} runs. {runs[0]} is next. Look for a "
                     "job that defers or enqueues itself without end, or raise max_runs."
                 )
-            elif runs[0].claimed.type not in core_of(queue).registry.handlers:
+            elif runs and runs[0].claimed.type not in core_of(queue).registry.handlers:
                 error = TowpathError(
                     f"{runs[0]} has no handler on this queue. Import the module that declares it, "
                     "or leave its queue out of `queues`."

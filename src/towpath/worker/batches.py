@@ -4,11 +4,9 @@ Each run keeps its own task, middleware, lease and outcome. Only the call is sha
 """
 
 import asyncio
-import contextlib
 import contextvars
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,27 +14,22 @@ from types import TracebackType
 from typing import Any
 
 from towpath.handler.batch import BatchFunction
-from towpath.handler.job import Job, cancel_open_blocks
+from towpath.handler.job import Job
 from towpath.handler.registry import Handler
 from towpath.handler.run import Context, Run
-from towpath.handler.verdict import Deferral, Deferred
-from towpath.model.tracebacks import real_errors
 from towpath.runtime.blocking import promise
-from towpath.worker.calling import Ending, batch_variables, must_stop, share_out
+from towpath.runtime.threads import Ending
+from towpath.worker.executors.calling import Executor, batch_variables
 
 log = logging.getLogger("towpath")
 
 _REFILL = 0.25  # for a claim to fill the slots that a batch has freed
-
-# Makes the call off the loop: in a thread, or in a child process that a thread watches.
-CallInThread = Callable[[list[Job]], Future[list[Ending]]]
 
 
 @dataclass(eq=False)
 class _Member:
     run: Run
     job: Job
-    item: Any
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)
     joined_at: float = field(default_factory=time.monotonic)
     ending: Future[Ending] = field(default_factory=promise)
@@ -46,13 +39,13 @@ class _Member:
 class Gathering:
     """The runs of one batch task. It lives on the handlers' loop."""
 
-    def __init__(self, context: Context, handler: Handler, call_in_thread: CallInThread) -> None:
+    def __init__(self, context: Context, handler: Handler, executor: Executor) -> None:
         assert handler.batching
         assert isinstance(handler.function, BatchFunction)
         self.handler = handler
         self._function = handler.function
         self._context = context
-        self._call_in_thread = call_in_thread
+        self._executor = executor
         self._size, self._wait = handler.batching.size, handler.batching.wait
         self._waiting: dict[_Member, None] = {}  # in order of arrival
         self._timer: asyncio.TimerHandle | None = None
@@ -63,7 +56,8 @@ class Gathering:
 
     async def join(self, run: Run, job: Job) -> Any:
         """Returns this job's result, or raises its error, once its batch has run."""
-        member = _Member(run, job, self._function.load(job.payload))
+        self._function.load(job.payload)  # so that an item which does not fit fails alone
+        member = _Member(run, job)
         self._waiting[member] = None
         self._warn_if_cramped(run)
         self._no_longer_expect(run)
@@ -85,9 +79,14 @@ class Gathering:
     def expect(self, runs: list[Run]) -> None:
         """The next batch is these, which have yet to begin, less any that end before they join."""
         self._expected, self._warned = set(runs), True
+
+    def watch(self, runs: list[Run]) -> None:
+        """The same runs, once they have their tasks."""
         for run in runs:
-            assert run.task
-            run.task.add_done_callback(partial(self._no_longer_expect, run))
+            if run.task:
+                run.task.add_done_callback(partial(self._no_longer_expect, run))
+            else:
+                self._no_longer_expect(run)
 
     def _no_longer_expect(self, run: Run, *_: object) -> None:
         if self._expected:
@@ -123,7 +122,7 @@ class Gathering:
             self.start()
 
     def _is_crowded(self) -> bool:
-        return bool(self._calls) and len(self._context.held) >= self._context.settings.concurrency
+        return bool(self._calls) and self._context.room() <= 0
 
     def start(self) -> None:
         if self._timer:
@@ -137,72 +136,23 @@ class Gathering:
             else:
                 members.append(member)
         if members:
-            start = self._start_task if self._is_async() else self._start_thread
-            members[0].variables.copy().run(start, members)
-
-    def _is_async(self) -> bool:
-        return self.handler.is_async and not self.handler.executor
+            members[0].variables.copy().run(self._start_task, members)
 
     def _start_task(self, members: list[_Member]) -> None:
-        runs, jobs = [each.run for each in members], [each.job for each in members]
-        loop = self._context.loop
-
-        def stop_once() -> None:
-            if not task.cancelling():
-                task.cancel()
-
-        async def call() -> Ending:
-            try:
-                ending = Ending(await self._function([each.item for each in members]))
-            except BaseException as error:  # SystemExit too: no handler may end the worker
-                ending = Ending(error=error)
-            for job in jobs:
-                with contextlib.suppress(asyncio.CancelledError):
-                    await cancel_open_blocks(job)
-            return ending
-
         def end(_: object) -> None:
-            whole = Ending(error=asyncio.CancelledError()) if task.cancelled() else task.result()
-            self._settle(members, share_out(whole, len(members)))
+            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            endings = task.result() if error is None else [Ending(error=error)] * len(members)
+            for member, ending in zip(members, endings, strict=True):
+                member.frames = None if ending.error is None else ending.error.__traceback__
+            for member, ending in zip(members, endings, strict=True):
+                member.ending.set_result(ending)
             self._ended(task)
 
-        task = loop.create_task(call(), context=batch_variables(jobs))
+        jobs = [each.job for each in members]
+        call = self._executor.execute(self.handler, jobs)
+        task = self._context.loop.create_task(call, context=batch_variables(jobs))
         self._calls.add(task)
         task.add_done_callback(end)
-        self._watch(runs, lambda: must_stop(runs) and self._context.on_loop(stop_once))
-
-    def _start_thread(self, members: list[_Member]) -> None:
-        runs = [each.run for each in members]
-        for member in members:
-            member.run.thread = member.ending
-        if not self.handler.executor:  # a child's timeout starts when it has, and it can be killed
-            self._watch(runs, lambda: must_stop(runs))
-
-        def end(_: object) -> None:
-            error = thread.exception()
-            self._settle(members, [Ending(error=error)] * len(runs) if error else thread.result())
-            self._context.on_loop(self._ended, thread)
-
-        thread = self._call_in_thread([each.job for each in members])
-        self._calls.add(thread)
-        thread.add_done_callback(end)
-
-    def _watch(self, runs: list[Run], on_interruption: Callable[[], object]) -> None:
-        for run in runs:
-            run.kill = on_interruption
-            run.start_timeout()
-        on_interruption()  # in case one came just before
-
-    def _settle(self, members: list[_Member], endings: list[Ending]) -> None:
-        """From any thread. A deferral that ended the call puts off the other jobs for as long."""
-        asked = next((each.run.deferral for each in members if each.run.deferral), None)
-        for member, ending in zip(members, endings, strict=True):
-            member.run.kill = None
-            member.frames = None if ending.error is None else ending.error.__traceback__
-        for member, ending in zip(members, endings, strict=True):
-            if asked and not member.run.deferral and _is_deferral(ending.error):
-                member.run.defer(Deferral(delay=asked.delay, until=asked.until))
-            member.ending.set_result(ending)
 
     def _ended(self, call: object) -> None:
         if self._is_crowded():
@@ -218,7 +168,3 @@ class Gathering:
                 "than that. Each job of a batch takes a slot: raise the concurrency to %d or more.",
                 *(run.claimed.type, self._size, slots, self._size),
             )
-
-
-def _is_deferral(error: BaseException | None) -> bool:
-    return error is not None and any(isinstance(each, Deferred) for each in real_errors(error))

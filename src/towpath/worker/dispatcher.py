@@ -90,6 +90,6 @@ class Dispatcher:
         run.interrupt("shutdown")
         self._abandoned_tasks.append(run.task)  # collecting it would end the run a second time
         if run.thread:
-            run.thread.add_done_callback(give_up)
+            run.thread[0].add_done_callback(give_up)
         else:
             give_up()

@@ -82,7 +82,8 @@ class Engine:
                 self._dispatcher.trials,
                 self._dispatcher.watchdog,
             )
-            helpers = self._claimer.hand_in_overflow(), self._poll_for_cancels()
+            stays = self._context.stays.run(self._context.settings.polling_interval)
+            helpers = self._claimer.hand_in_overflow(), self._poll_for_cancels(), stays
             async with self._running(*(part.run() for part in parts), *helpers):
                 async with self._running(self._duties.run()):
                     log.info("Worker %d is running: %s", self._context.worker_id, self._summary())
@@ -167,6 +168,8 @@ class Engine:
         elif kind == "cancel" and subject == str(self._context.worker_id):
             self._dispatcher.cancel_heard = self._exchange.claim_in_flight
             self._heartbeat.hurry()
+        elif kind == "answer" and subject == str(self._context.worker_id):
+            self._context.stays.hint.set()
         elif kind == "schedule":
             self._duties.schedules_changed.set()
         elif kind == "sweep":
@@ -174,6 +177,7 @@ class Engine:
 
     def _catch_up(self) -> None:
         self._claimer.hint(None)
+        self._context.stays.hint.set()
         self._duties.schedules_changed.set()
         self._heartbeat.hurry()
 

@@ -20,7 +20,7 @@ _WIDTH = 300  # characters
 
 def keep_line(line: str) -> None:
     for job in jobs_in():
-        if isinstance(run := job._link, Run) and not run.outcome:
+        if isinstance(run := job._port, Run) and not run.outcome:
             run.logged = (*run.logged[1 - _LINES :], line)
 
 

@@ -3,17 +3,15 @@
 import contextvars
 import logging
 
-from msgspec.structs import astuple
-
 from towpath.errors import TowpathError
 from towpath.handler.registry import Registry, RunReport
 from towpath.handler.run import Run
-from towpath.handler.verdict import ChildError, encode_result, judge
+from towpath.handler.verdict import RELEASED, ChildError, encode_result, judge
 from towpath.model import tracebacks
 from towpath.model.policy import default_backoff, retry_delay
 from towpath.storage.calls.wire import Fate, Outcome
 from towpath.worker import log_tail
-from towpath.worker.isolation.errors import RaisedInChild
+from towpath.worker.executors.errors import RaisedInChild
 
 log = logging.getLogger("towpath")
 
@@ -21,12 +19,15 @@ log = logging.getLogger("towpath")
 def decide(run: Run, result: object, error: BaseException | None) -> Outcome:
     """Puts the run's verdict into the form that is stored."""
     job = run.claimed
-    if error is None and not (run.interruption or run.deferral or run.completing):
+    if error is None and not (run.interruption or run.closing or run.completing):
         return Outcome(job.id, run.token, "completed", result=encode_result(result))
     if run.fault and error is not None and run.interruption in (None, "shutdown"):
         error, run.interruption = run.fault, None  # it was stopped by its own doing
+        run.closing = None if run.closing is RELEASED else run.closing
+    if run.closing and run.closing.error:
+        error = run.closing.error
     is_last = job.attempts + 1 >= job.max_attempts
-    verdict = judge(run.interruption, run.deferral, error, is_last, run.retry_on)
+    verdict = judge(run.interruption, run.closing, error, is_last, run.retry_on)
     outcome = Outcome(job.id, run.token, verdict.outcome)
     match verdict.outcome:
         case "completed" if run.completing:
@@ -35,8 +36,15 @@ def decide(run: Run, result: object, error: BaseException | None) -> Outcome:
             return decide(run, None, never)
         case "completed":
             outcome.result = encode_result(result)
-        case "deferred" if deferral := run.deferral:
-            outcome.delay, outcome.until, outcome.cursor = astuple(deferral)
+            if run.interruption == "timed_out":
+                message = "%s passed its timeout of %g s, but finished its work, so that counts"
+                log.warning(message, run, job.timeout, extra=run.log_fields)
+        case "deferred" if closing := run.closing:
+            outcome.delay, outcome.until, outcome.cursor = (
+                closing.delay,
+                closing.until,
+                closing.cursor,
+            )
         case "timed_out":
             outcome.error = f"TimeoutError: the run passed its timeout of {job.timeout:g} s"
             # The traceback of the cancellation shows where the handler was stuck.
@@ -98,7 +106,8 @@ def report(run: Run, fate: Fate) -> None:
     elif run.outcome.error and (kind != "unhandled" or fate == "dlq"):
         # With the handler's context variables, which hold an error tracker's tags and its trace.
         (run.variables or contextvars.Context()).run(_report_failure, run, run.outcome, fate)
-    elif kind == "deferred" and run.is_parked:
+    elif kind == "parked":
+        kind = "deferred"
         message = "%s is waiting; `towpath job %d` says for what"
         log.info(message, str(run), run.claimed.id, extra=run.log_fields)
     elif kind != "unhandled":

@@ -1,4 +1,4 @@
-"""Runs handlers: on the event loop, in a thread, or in a child process."""
+"""Takes each run through its middleware to its executor, and hands it in."""
 
 import asyncio
 import contextlib
@@ -8,26 +8,30 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from towpath.errors import Fatal, InvalidInput, LeaseLost, TowpathError
-from towpath.handler.batch import BatchFunction
-from towpath.handler.job import Job, cancel_open_blocks, running_job
-from towpath.handler.registry import Handler, Hook
+from towpath.errors import Fatal, InvalidInput, LeaseLost
+from towpath.handler.job import Job, make_home, running_job, watch_writes
+from towpath.handler.port import OpenTransactions
+from towpath.handler.registry import Handler
 from towpath.handler.run import Context, Run
-from towpath.handler.verdict import Unhandled
+from towpath.handler.verdict import Closing, Refused, Unhandled
+from towpath.model.exceptions import behind_frozen
 from towpath.runtime import reporting
-from towpath.runtime.threads import DaemonThreads, Waker
+from towpath.runtime.blocking import result_of
+from towpath.runtime.threads import unwrap
 from towpath.storage.calls import work
-from towpath.worker import calling, log_tail, outcomes
+from towpath.worker import log_tail, outcomes
 from towpath.worker.batches import Gathering
-from towpath.worker.calling import Ending
+from towpath.worker.executors.calling import Executor
+from towpath.worker.executors.loop import Cancel, OnLoop
+from towpath.worker.executors.threads import InThread, is_off_loop
 from towpath.worker.liveness import escapes, forks
 
 if TYPE_CHECKING:
-    from towpath.worker.isolation.processes import Processes
+    from towpath.worker.executors.processes import InChild
 
 log = logging.getLogger("towpath")
 
@@ -49,9 +53,9 @@ class Runner:
         self._context = context
         self._registry = context.registry
         self._hand_in = hand_in
-        self._threads = DaemonThreads("towpath-handler")
-        self._waker = Waker(context.loop)
-        self._processes: Processes | None = None
+        self._on_loop = OnLoop()
+        self._in_thread = InThread(context.registry, context.loop)
+        self._in_child: InChild | None = None
         self._variables = contextvars.copy_context()
         self._unhandled: set[str] = set()
         self._gatherings: dict[str, Gathering] = {}
@@ -63,25 +67,28 @@ class Runner:
         )
         self._release_loop = escapes.contain_tasks(context.loop)
         log_tail.watch()
+        watch_writes()
 
     def start(self, runs: list[Run]) -> None:
         create_task, variables = self._create_task, self._variables
         for run in runs:
-            run.task = create_task(self.perform(run), context=variables.copy())
+            task = create_task(self.perform(run), context=variables.copy())
+            run.task = None if run.outcome else task  # an eager one may have ended already
 
     def start_together(self, runs: list[Run]) -> None:
         """For `drain`, which gathers a batch itself, so that it waits for no clock."""
-        self.start(runs)
         type = runs[0].claimed.type
-        if (handler := self._registry.handlers.get(type)) and handler.batching:
-            self._gathering(type, handler).expect(runs)
+        handler = self._registry.handlers.get(type)
+        gathering = self._gathering(type, handler) if handler and handler.batching else None
+        if gathering:
+            gathering.expect(runs)
+        self.start(runs)
+        if gathering:
+            gathering.watch(runs)
 
     def give_up(self, run: Run) -> None:
         """Hands in a run whose task will never go on, as its loop has ended."""
-        if run.thread:
-            self._finish_later(run, run.thread, asyncio.CancelledError())
-        else:
-            self._finish(run, None, asyncio.CancelledError())
+        self._finish_when_stopped(run, None, asyncio.CancelledError(), has_heard=False)
 
     def start_batches(self) -> None:
         """Those that are still gathering, when no more jobs will come."""
@@ -91,18 +98,20 @@ class Runner:
     def close(self) -> None:
         """It may block, on children that are exiting and on reports that wait."""
         self._release_loop()
-        self._threads.shutdown()
-        if self._processes:
-            self._processes.close()
+        if self._in_child:
+            self._in_child.close()
+        self._in_thread.close()
         reporting.flush()
 
     async def perform(self, run: Run) -> None:
         run.started_at = time.monotonic()
-        job = result = error = None
+        task = run.task = run.task or asyncio.current_task()
+        assert task
+        result = error = None
         pid = forks.pid
         try:
             handler = self._handler(run)
-            run.stop = run.task.cancel if run.task else None
+            run.stop = cancel = Cancel(task, [run])
             if run.started_at > run.renewed_at + run.lease_duration:  # as after a freeze
                 run.interruption = run.interruption or "lease_lost"
             if run.interruption:
@@ -114,26 +123,26 @@ class Runner:
             if not handler.executor:  # its text is no longer needed
                 run.claimed.payload = ""
             running_job.set(job)
+            cancel.jobs = jobs = [job]
             if self._registry.around_run:
                 result = await self._call_in_middleware(run, handler, job)
+            elif handler.batching:
+                result = await self._gathering(job.type, handler).join(run, job)
             else:
-                result = await self._call(run, handler, job)
+                result, error = (await self._executor(handler).execute(handler, jobs))[0]
+            if run.pledges and error is None:
+                await _require_committed(run)
         except BaseException as raised:  # SystemExit too: no handler may end the worker
             error = raised
         forks.exit_if_forked(pid, error)
-        run.stop = None
-        if job:
-            with contextlib.suppress(asyncio.CancelledError):
-                await cancel_open_blocks(job)
-        if isinstance(error, asyncio.CancelledError):
+        if not run.thread:
+            run.stop = None
+        if isinstance(error, asyncio.CancelledError) and not run.closing:
             escapes.blame_exit(sys.exception())  # which may be why the loop is shutting down
             # If the loop is shutting down, the worker hears of it in this same turn of the loop.
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
-        if run.thread and not run.thread.done():
-            self._finish_later(run, run.thread, error)
-        else:
-            self._finish(run, result, error)
+        self._finish_when_stopped(run, result, error)
 
     def _handler(self, run: Run) -> Handler:
         type = run.claimed.type
@@ -151,101 +160,69 @@ class Runner:
         raise Unhandled
 
     async def _fetch_body(self, run: Run) -> None:
-        while True:
-            try:
-                body = await self._context.database.call(work.body(run.claimed.id), urgent=True)
-            except TowpathError:
-                await asyncio.sleep(0.5)  # until the lease lapses, which costs no attempt
-                continue
-            if body is None:
-                raise LeaseLost(f"{run} no longer exists.")
-            run.claimed.payload, run.claimed.cursor = body
-            return
+        body = await result_of(run.requests.execute(work.body(run.claimed.id), urgent=True))
+        if body is None:
+            raise LeaseLost(f"{run} no longer exists.")
+        run.claimed.payload, run.claimed.cursor = body
 
     async def _call_in_middleware(self, run: Run, handler: Handler, job: Job) -> Any:
         hooks = sorted(self._registry.around_run, key=lambda hook: not hook.is_async)
+        make_home(job, run.task)
         async with contextlib.AsyncExitStack() as stack:
             for hook in hooks:
-                if not _is_off_loop(hook, handler):
+                if not is_off_loop(hook, handler):
                     await hook.enter_async(stack, job)
-            return await self._call(run, handler, job)
+            if handler.batching:
+                return await self._gathering(job.type, handler).join(run, job)
+            return unwrap((await self._executor(handler).execute(handler, [job]))[0])
         return None  # middleware swallowed the handler's exception
 
-    async def _call(self, run: Run, handler: Handler, job: Job) -> Any:
-        if handler.batching:
-            return await self._gathering(job.type, handler).join(run, job)
-        if not handler.executor:  # a child's timeout starts when the child has
-            if run.claimed.timeout:
-                run.start_timeout()
-            if handler.is_async:
-                return await handler.function(job)
-        stop, run.stop = run.stop, None  # cancelling the task would stop nothing
-        variables = contextvars.copy_context()
-        if handler.executor or self._registry.around_run:
-            call = self._off_loop(handler)
-            thread = self._threads.submit(variables.run, lambda: call([job])[0])
-        else:
-            thread = self._threads.submit(variables.run, calling.attempt, handler.function, job)
-        run.thread = thread
-        await self._waker.when_done(thread)
-        result, error = thread.result()
-        if error is not None:
-            raise error
-        run.stop = stop
-        # A lambda or a decorator can hide an async function.
-        return await result if inspect.isawaitable(result) else result
+    def _executor(self, handler: Handler) -> Executor:
+        if not handler.executor:
+            return self._on_loop if handler.is_async else self._in_thread
+        if self._in_child is None:
+            from towpath.worker.executors.processes import InChild
+
+            self._in_child = InChild(self._in_thread, self._context.settings, self._child_setup())
+        return self._in_child
 
     def _gathering(self, type: str, handler: Handler) -> Gathering:
-        def call_in_thread(jobs: list[Job]) -> Future[list[Ending]]:
-            variables = calling.batch_variables(jobs)
-            return self._threads.submit(variables.run, self._off_loop(handler), jobs)
-
         gathering = self._gatherings.get(type)
         if gathering is None or gathering.handler is not handler:
-            gathering = self._gatherings[type] = Gathering(self._context, handler, call_in_thread)
+            gathering = Gathering(self._context, handler, self._executor(handler))
+            self._gatherings[type] = gathering
         return gathering
 
-    def _off_loop(self, handler: Handler) -> Callable[[list[Job]], list[Ending]]:
-        """What a thread does for a job or a batch: call the handler, or watch a child do so."""
-        hooks = [hook for hook in self._registry.around_run if _is_off_loop(hook, handler)]
-        call = partial(self._call_here, handler)
-        if handler.executor:
-            from towpath.worker.isolation.processes import Processes, runs_in_child
+    def _finish_when_stopped(
+        self, run: Run, result: object, error: BaseException | None, has_heard: bool = True
+    ) -> None:
+        """A task may be cancelled while a thread goes on. Its run keeps its slot until that
+        returns.
+        """
 
-            if self._processes is None:
-                self._processes = Processes(self._context.settings, self._child_setup())
-            processes, theirs = self._processes, [*filter(runs_in_child, hooks)]
-            hooks = [hook for hook in hooks if hook not in theirs]
-            call = partial(_call_in_child, processes, handler, theirs)
-        return partial(calling.in_middleware, hooks, call=call)
+        def finish() -> None:
+            wait([*run.other_threads, *([run.thread[0]] if run.thread else [])])
+            if run.thread and is_cut_off:
+                late = run.thread[0].result()[run.thread[1]]
+                self._finish(
+                    run, late.result, error if inspect.isawaitable(late.result) else late.error
+                )
+            else:
+                self._finish(run, result, error)
 
-    def _call_here(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
-        if not handler.batching:
-            return [calling.attempt(handler.function, jobs[0])]
-        whole = calling.batch_variables(jobs).run(calling.attempt, self._call_batch, handler, jobs)
-        return calling.share_out(whole, len(jobs))
-
-    def _call_batch(self, handler: Handler, jobs: list[Job]) -> Any:
-        function = cast(BatchFunction, handler.function)
-        results = function([function.load(job.payload) for job in jobs])
-        if inspect.iscoroutine(results):  # a decorator has hidden an async function
-            return asyncio.run_coroutine_threadsafe(results, self._context.loop).result()
-        return results
-
-    def _finish_later(self, run: Run, thread: Future[Any], error: BaseException | None) -> None:
-        """The task was cancelled from outside, but its slot stays held until the thread returns."""
-
-        def finish(_: object) -> None:
-            result, raised = thread.result()
-            self._finish(run, result, error if inspect.isawaitable(result) else raised)
-
-        # Not here if it is done, which may be the reactor: a result's encoding is the user's code.
-        self._threads.submit(thread.add_done_callback, finish)
+        is_cut_off = run.thread is not None and not (has_heard and run.thread[0].done())
+        if is_cut_off or run.other_threads:
+            self._in_thread.submit(finish)
+        else:
+            self._finish(run, result, error)
 
     def _finish(self, run: Run, result: object, error: BaseException | None) -> None:
         run.duration = time.monotonic() - (run.started_at or time.monotonic())
+        run.has_ended, run.stop = True, None
         try:
-            run.outcome = outcomes.decide(run, result, error)
+            run.outcome = outcomes.decide(
+                run, result, None if error is None else behind_frozen(error)
+            )
         except BaseException as problem:  # encoding a result can fail, or run the user's code
             run.interruption = None  # the handler had finished, so this is no hand-back
             run.outcome = outcomes.decide(run, None, problem)
@@ -253,16 +230,13 @@ class Runner:
         self._hand_in(run)
 
 
-def _is_off_loop(hook: Hook, handler: Handler) -> bool:
-    return hook.is_generator if handler.executor else not (hook.is_async or handler.is_async)
-
-
-def _call_in_child(
-    processes: "Processes", handler: Handler, hooks: list[Hook], jobs: list[Job]
-) -> list[Ending]:
-    runs = [cast(Run, job._link) for job in jobs]
-    endings, error = calling.attempt(processes.call, handler, hooks, runs)
-    return cast(list[Ending], endings) or [Ending(error=error)] * len(jobs)
+async def _require_committed(run: Run) -> None:
+    if not run.closing and (still_open := await run.call(OpenTransactions(list(run.pledges)))):
+        refusal = Refused(
+            f"The handler returned before the transaction of {run.pledges[still_open[0]]} had "
+            "committed, so the job would complete without it. Commit before returning."
+        )
+        run.close(Closing("failed", error=refusal))
 
 
 def _job(run: Run) -> Job:

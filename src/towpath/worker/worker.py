@@ -88,8 +88,8 @@ class Worker:
         if not self.is_alive():
             return
         self.request_stop(timeout)
-        link = next((job._link for job in jobs_in()), None)
-        if isinstance(link, Run) and link.context is self._context and not link.outcome:
+        run = next((job._port for job in jobs_in()), None)
+        if isinstance(run, Run) and run.context is self._context and not run.outcome:
             return  # one of its own handlers is asking, and would wait for itself
         if is_blocking() and self._context and self._context.loop is _running_loop():
             raise TowpathError("Blocking here would stop the worker's own loop: await this call.")
@@ -188,10 +188,9 @@ class Worker:
         for run in context.held.copy():
             if not (task := run.task) or not task.cancelling():
                 continue  # the engine will interrupt it
-            # Not run.interrupt, which would cancel its task again in the middle of its clean-up.
             run.interruption = run.interruption or "shutdown"
-            if kill := run.kill:
-                kill()
+            if stop := run.stop:
+                stop()
             if run.started_at is None:
                 engine.runner.give_up(run)
 

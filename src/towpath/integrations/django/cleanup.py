@@ -19,6 +19,8 @@ from towpath.api.queue import Queue
 from towpath.handler.job import Job
 from towpath.handler.registry import is_async
 from towpath.integrations.django import sandbox
+from towpath.runtime.threads import thread_cleanups
+from towpath.runtime.threads import unwrap as unwrap_ending
 
 
 class Cleanup:
@@ -28,6 +30,8 @@ class Cleanup:
         self._handlers = core_of(queue).registry.handlers
         self._lock = threading.Lock()
         self._idle: set[BaseDatabaseWrapper] = set()  # kept open by CONN_MAX_AGE, between runs
+        if _close_all not in thread_cleanups:
+            thread_cleanups.append(_close_all)
         queue.around_worker(self._around_worker)
         queue.around_run(self._around_async_run)
         queue.around_run(self._around_plain_run)
@@ -116,6 +120,11 @@ def _after(not_ours: set[BaseDatabaseWrapper], *, keep: bool) -> None:
                 connection.close_if_unusable_or_obsolete()
 
 
+def _close_all() -> None:
+    """A step's thread is about to end, and would keep its connections from the pool for good."""
+    _after(set(), keep=False)
+
+
 def _discard(connection: BaseDatabaseWrapper) -> None:
     with contextlib.suppress(Error):
         connection.close()
@@ -131,6 +140,10 @@ class _ForChild:
 
     def __call__(self, job: Job) -> Any:
         return self.function(job)
+
+    @property
+    def declaration(self) -> object:
+        return getattr(self.function, "declaration", self.function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         addresses = {alias: sandbox.address(alias) for alias in connections}
@@ -149,7 +162,11 @@ def _load_in_child(pickled: bytes, addresses: dict[str, sandbox.Address]) -> Cal
         not_ours = _before()
         try:
             # async_to_sync brings the ORM's calls back to this thread, where they are cleaned up.
-            return (async_to_sync(function) if is_async(function) else function)(job)
+            if not is_async(function):
+                return function(job)
+            from towpath.worker.executors import calling
+
+            return unwrap_ending(async_to_sync(calling.call_awaited)([job], lambda: function(job)))
         finally:
             _after(not_ours, keep=True)
 

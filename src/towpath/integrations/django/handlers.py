@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from traceback import format_exception
@@ -16,7 +16,7 @@ from django.utils import timezone
 from towpath.api.core import core_of
 from towpath.api.queue import Queue
 from towpath.errors import DatabaseUnavailable, Fatal, LeaseLost
-from towpath.handler.job import Job, judge_job
+from towpath.handler.job import Job, failure_of, interruption_of, judge_job
 from towpath.handler.registry import Handler
 from towpath.handler.verdict import encode_result
 from towpath.integrations.django import results
@@ -96,6 +96,12 @@ class Caller:
         self._finish(job, result, value, None)
         return value
 
+    @property
+    def declaration(self) -> Callable[..., Any]:
+        """What a parent that joins its jobs reads the type of their results from."""
+        function: Callable[..., Any] = self.task.func
+        return function
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _find, (self.backend.alias, self.task.func.__module__, self.task.module_path)
 
@@ -113,7 +119,7 @@ class Caller:
 
     def _read(self, job: Job) -> results.Record:
         """Not on Django's connection, which a task that has no use for one should not open."""
-        while not job.interrupted:
+        while not interruption_of(job):
             try:
                 record = run_blocking(
                     core_of(self.backend.queue).call(read.job_with_history(job.id))
@@ -135,7 +141,7 @@ class Caller:
             result.errors.append(results.CANCELLED)
         elif verdict.outcome == "timed_out":
             result.errors.append(_describe(TimeoutError("the run passed its timeout")))
-        elif error is not None:
+        elif error := failure_of(job) or error:
             result.errors.append(_describe(error))
         else:
             results.update(result, status=TaskResultStatus.SUCCESSFUL, _return_value=value)

@@ -77,6 +77,7 @@ class JobFacts(Struct):
     cause: str | None
     reason: str | None
     expires_in: float | None
+    stays: str | None  # why its run has not parked
     waits: list[WaitFacts]
     queue: QueueFacts
     lane: LaneFacts | None

@@ -25,6 +25,7 @@ class Request(Struct, frozen=True):
     quotas: list[Quota]
     amounts: Amounts
     runs: list[Fence]
+    again: bool = False  # it was turned away before, in this same run
 
 
 class Correction(Struct, frozen=True):
@@ -103,7 +104,7 @@ def spend(items: list[Request | Correction]) -> Operation[list[Answer]]:
 
 def _described(request: Request, amounts: Amounts) -> dict[str, object]:
     declared = {quota.name: list(quota.rates) for quota in request.quotas}
-    return {"quotas": declared, "amounts": amounts, "runs": request.runs}
+    return {"quotas": declared, "amounts": amounts, "runs": request.runs, "again": request.again}
 
 
 def set_quota(name: str, rates: Mapping[str, Rate | None]) -> Operation[bool]:

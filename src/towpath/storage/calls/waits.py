@@ -1,6 +1,5 @@
-"""Steps, joins, events, sleeps and families."""
+"""Joins, events and families."""
 
-from datetime import datetime
 from typing import Literal
 
 import msgspec
@@ -8,50 +7,42 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from towpath.errors import JobNotFound, WrongStatus
-from towpath.model import checks, codec
+from towpath.model import checks, values
 from towpath.model.family import Family, Steps
 from towpath.model.records import Enqueued
 from towpath.storage.calls import produce
-from towpath.storage.calls.operation import Operation, decoder, operation, query, reading
+from towpath.storage.calls.operation import Operation, operation, query, reading
 from towpath.storage.calls.wire import Fence, JobSpec
-
-WaitKind = Literal["join", "after", "event", "sleep"]
 
 _FENCE = "bigint, bigint, bigint"
 _CHILDREN = "text, json, text, boolean, boolean"
 
+Line = tuple[str, str]  # "quota" or "lease", and its name
 
-class Answer(Struct):
-    """A wait as it stands. Once it is `over`, every later run is told the same."""
 
-    kind: str
-    name: str
-    over: bool = False
-    closed: bool = False  # a join that takes no more children
-    timed_out: bool = False
+class Counts(Struct):
+    """How the jobs of a join, or of an `after`, have ended."""
+
     completed: int = 0
     dlq: int = 0
     cancelled: int = 0
     error: str | None = None
-    value: str | None = None  # an event's JSON, which a Journal leaves out if it is large
-
-
-class Journal(Struct):
-    """What a job's earlier runs have stored."""
-
-    steps: dict[str, str | None] = {}  # JSON by name, or None for a value that has to be fetched
-    waits: list[Answer] = []
-
-
-class Step(Struct, frozen=True):
-    fence: Fence
-    name: str
-    value: str
+    timed_out: bool = False
 
 
 class JoinedPage(Struct):
     items: list[str]
+    types: list[str]  # of the job that each item is from
     next: int | None
+
+
+class News(Struct):
+    """What has come for a run that is in a wait and has not parked."""
+
+    answered: bool = False  # a join, an event or a sleep is over
+    called: list[Line] = []  # the lines in which its turn has come
+    due_in: float | None = None
+    holds_cap: bool = False  # it joins children while it holds a slot of a fleet-wide cap
 
 
 class _Sent(Struct):
@@ -59,38 +50,16 @@ class _Sent(Struct):
     first: bool | None = None
 
 
-def journals(job_ids: list[int]) -> Operation[list[Journal]]:
-    return query("journals_v1(bigint[])", job_ids, reply=reading(list[Journal]))
-
-
-def step_value(job_id: int, name: str) -> Operation[str | None]:
-    return query("step_value_v1(bigint, text)", job_id, name, reply=decoder(str | None))
-
-
-def store_steps(steps: list[Step]) -> Operation[list[str]]:
-    """Each is "stored", "refused" for a run that was fenced, or "busy" to be sent again."""
-    named = [{**msgspec.structs.asdict(step.fence), "name": step.name} for step in steps]
-    return operation(
-        "store_steps_v1(json, text)",
-        msgspec.json.encode(named),
-        "\x1e".join(step.value for step in steps),
-        reply=reading(list[str]),
-        repeatable=True,
+def news(runs: list[tuple[Fence, str | None]]) -> Operation[list[News]]:
+    """Each run comes with the reason why it stays, which `explain` then shows."""
+    described = [{"job_id": run.job_id, "token": run.token, "stays": why} for run, why in runs]
+    return query(
+        "news_of_waits_v1(json)", msgspec.json.encode(described), reply=reading(list[News])
     )
 
 
-def wait(
-    fence: Fence, kind: WaitKind, name: str, due: float | datetime | None
-) -> Operation[Answer]:
-    return operation(
-        f"wait_v1({_FENCE}, text, text, float8, timestamptz)",
-        *astuple(fence),
-        kind,
-        name,
-        *((None, due) if isinstance(due, datetime) else (due, None)),
-        reply=reading(Answer),
-        repeatable=True,
-    )
+def dependencies(job_id: int) -> Operation[Counts]:
+    return query("dependencies_v1(bigint)", job_id, reply=reading(Counts))
 
 
 def add_children(
@@ -100,7 +69,10 @@ def add_children(
     children = name, *produce.batch(specs), produce.any_dependent(specs)
     if cursor is None:
         signature = f"add_children_v1({_FENCE}, {_CHILDREN})"
-        return operation(signature, *astuple(fence), *children, reply=produce.enqueued)
+        # Sent again, it finds the join closed and stores nothing.
+        return operation(
+            signature, *astuple(fence), *children, reply=produce.enqueued, repeatable=True
+        )
     signature = f"checkpoint_group_v1({_FENCE}, json, {_CHILDREN})"
     return operation(signature, *astuple(fence), cursor, *children, reply=produce.enqueued)
 
@@ -120,10 +92,10 @@ def send_event(job_id: int, name: str, value: object) -> Operation[bool]:
         return sent.first
 
     return operation(
-        "send_event_v1(bigint, text, text)",
+        "send_event_v1(bigint, text, text, text)",
         checks.job_id(job_id),
         checks.name("An event's name", name),
-        codec.encode("An event's value", value),
+        *values.encode_event(value),
         reply=first,
     )
 
@@ -146,3 +118,8 @@ def on_family(action: Literal["cancel", "replay"], job_id: int) -> Operation[boo
 def time_out_next(queues: list[str] | None) -> Operation[bool]:
     """For tests. Returns whether there was a wait with a timeout."""
     return operation("time_out_next_v1(text[])", queues, reply=reading(bool))
+
+
+def hurry_waits(job_ids: list[int], kinds: list[str]) -> Operation[bool]:
+    """For tests. Returns whether one of these running jobs had such a wait with a due time."""
+    return operation("hurry_waits_v1(bigint[], text[])", job_ids, kinds, reply=reading(bool))

@@ -55,7 +55,15 @@ class Claimed(Struct, array_like=True, gc=False):
 
 
 OutcomeKind = Literal[
-    "completed", "failed", "timed_out", "fatal", "deferred", "released", "cancelled", "unhandled"
+    "completed",
+    "failed",
+    "timed_out",
+    "fatal",
+    "deferred",
+    "parked",
+    "released",
+    "cancelled",
+    "unhandled",
 ]
 
 

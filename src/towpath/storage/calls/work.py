@@ -17,7 +17,7 @@ from towpath.storage.calls.wire import (
 
 
 def register_worker(worker_id: int | None, spec: WorkerSpec) -> Operation[int]:
-    return operation("register_worker_v1(bigint, json)", worker_id, spec, reply=reading(int))
+    return operation("register_worker_v2(bigint, json)", worker_id, spec, reply=reading(int))
 
 
 def stop_worker(worker_id: int) -> Operation[bool]:
@@ -45,7 +45,7 @@ def exchange(
         "results": [run.result for run in completed],
     }
     return operation(
-        f"exchange_by_rota_v1({types}, bigint)" if by_rota else f"exchange_v1({types})",
+        f"exchange_by_rota_v2({types}, bigint)" if by_rota else f"exchange_v2({types})",
         worker_id,
         queues,
         want,
@@ -94,7 +94,7 @@ def heartbeat(
     worker_id: int, beat: int, ids: list[int], tokens: list[int], on_trial: list[int]
 ) -> Operation[Renewed | None]:
     return operation(
-        "heartbeat_v1(bigint, bigint, bigint[], bigint[], bigint[])",
+        "heartbeat_v2(bigint, bigint, bigint[], bigint[], bigint[])",
         worker_id,
         beat,
         ids,

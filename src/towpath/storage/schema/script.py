@@ -14,12 +14,12 @@ from importlib.resources import files
 
 from towpath.model import checks
 
-# The oldest version whose code still works on the schema that this release installs.
-OLDEST_READER = 1
+# The oldest version whose producers still work on the schema that this release installs.
+OLDEST_READER = 2
 
 _ROLES = ("produce", "work", "waits", "quotas", "upkeep", "operate", "read")
 _FIRST = ("protocol.sql", "base.sql", "types.sql", "views.sql")
-_LAST = ("compatibility.sql", "tidy.sql", "plans.sql")
+_LAST = ("tidy.sql", "plans.sql")
 
 _LOCK = "pg_advisory_xact_lock(hashtextextended('towpath/migrate/@schema@', 0))"
 _OPENING = f"""\

@@ -119,6 +119,7 @@ _ASYNC: dict[str, _Send] = {
     "sqlalchemy.ext.asyncio.AsyncSession": _session_async,
     "sqlalchemy.ext.asyncio.async_scoped_session": _session_async,
 }
+_EITHER: dict[str, Any] = {**_BLOCKING, **_ASYNC}
 # What hands out connections, and how to get one from it.
 _SOURCES = {
     "sqlalchemy.engine.Engine": "with engine.begin() as connection",
@@ -140,6 +141,49 @@ def _look_up(table: dict[str, T], connection: object) -> T | None:
         if isinstance(kind, type) and isinstance(connection, kind):
             return entry
     return None
+
+
+def is_connection(value: object) -> bool:
+    return type(value) not in _NOT_CONNECTIONS and bool(_look_up(_EITHER, value))
+
+
+_NOT_CONNECTIONS = {int, str, float, bool, bytes, list, dict, tuple, type(None)}
+
+
+def is_blocking_kind(connection: object) -> bool:
+    return _look_up(_BLOCKING, connection) is not None
+
+
+def is_session(connection: object) -> bool:
+    return _look_up(_EITHER, connection) in (_session, _session_async)
+
+
+def is_bare(connection: object) -> bool:
+    """Whether it is a driver's own, with no library around it."""
+    bare = (_psycopg, _psycopg_async, _psycopg2, _asyncpg)
+    return _look_up(_EITHER, connection) in bare
+
+
+def is_in_transaction(connection: Any) -> bool:
+    """Whether it has a transaction open that can still commit. It sends nothing."""
+    send = _look_up(_EITHER, connection)
+    if send is _django:
+        return not connection.get_autocommit()
+    if send is _asyncpg:
+        return bool(connection.is_in_transaction())
+    if is_bare(connection):
+        return bool(connection.info.transaction_status == psycopg.pq.TransactionStatus.INTRANS)
+    if is_session(connection):
+        session = connection() if callable(connection) else connection  # a scoped one is a factory
+        connection = getattr(session, "sync_session", session).connection()
+    connection = getattr(connection, "sync_connection", connection)
+    return getattr(connection.connection.dbapi_connection, "autocommit", False) is not True
+
+
+def check(connection: object) -> None:
+    """Raises unless it can be used from here, in a thread if need be."""
+    if not is_blocking_kind(connection):
+        _sender(connection)
 
 
 def _refusal(connection: object) -> InvalidInput:

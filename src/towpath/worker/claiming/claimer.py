@@ -101,7 +101,7 @@ class Claimer:
         """Returns how long there is nothing more to do."""
         exchange = self._exchange
         await self.lookout.repeat_dropped(pool)
-        if exchange.outbox or len(self._context.held) < self._settings.concurrency:
+        if exchange.outbox or self._context.room() > 0:
             await exchange.poll(pool)
         if not (traded := await exchange.trade(pool, self._dispatcher.may_claim())):
             return self._settings.polling_interval
@@ -127,11 +127,24 @@ class Claimer:
         is_in_flux = reply.committing or reply.many_queues or self._context.wake.is_set()
         return self._exchange.wanted > 0 and not is_in_flux
 
+    async def _end_burst(self, pool: Pool) -> None:
+        context = self._context
+        has_work = work.has_work(self._settings.queues, _BURST_LOOKAHEAD)
+        if await self._database.execute(has_work, pool, self._exchange.timeout):
+            return
+        if not context.held:
+            context.stop(None)
+        elif not (await context.stays.poll())[0]:
+            context.stays.evict("crowded")
+
     async def _idle(self, pool: Pool, reply: Exchanged) -> float:
-        if self._settings.burst and self._exchange.wanted and not self._context.held:
-            has_work = work.has_work(self._settings.queues, _BURST_LOOKAHEAD)
-            if not await self._database.execute(has_work, pool, self._exchange.timeout):
-                self._context.stop(None)
+        context = self._context
+        if (
+            self._settings.burst
+            and self._exchange.wanted
+            and all(map(context.stays.is_resting, context.held))
+        ):
+            await self._end_burst(pool)
         rota = self._exchange.rota
         longest = rota.idle_for() if rota else self._settings.polling_interval
         if reply.committing and (soon := next(self._second_looks, None)):

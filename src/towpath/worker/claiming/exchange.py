@@ -38,8 +38,13 @@ class Exchange:
         try:
             orphans = await self._find_orphans(pool) if self._reply_was_lost else []
             batch = self.outbox.take(self._size.size)
-            free = self._context.settings.concurrency - len(self._context.held) + len(batch.runs)
+            context, stays = self._context, self._context.stays
+            freed = len(batch.runs) - (
+                len(stays.away.intersection(batch.runs)) if stays.away else 0
+            )
+            free = context.room() + freed - len(stays.returning)
             self.wanted = max(min(free, self._size.size, self._largest_claim), 0) * may_claim
+            context.claiming = max(self.wanted - freed, 0)
             if not (batch.runs or self.wanted or orphans):
                 return None
             sent_at, self.claim_in_flight = time.monotonic(), self.wanted > 0
@@ -50,6 +55,7 @@ class Exchange:
             raise
         finally:
             self.claim_in_flight = False
+            self._context.claiming = 0
         self._size.succeeded()
         self._reply_was_lost = False
         runs = [Run(self._context, job, reply.token or 0, sent_at) for job in reply.jobs or ()]

@@ -83,15 +83,14 @@ class Outbox:
                 self._close(run, "completed", is_quiet)
         for run, fate in zip(batch.others, reply.fates or (), strict=False):
             self._close(run, fate)
+        self._context.stays.admit()
 
     def _close(self, run: Run, fate: Fate, is_quiet: bool = False) -> None:
         if fate == "busy":  # another transaction has its row for a moment
             self._reactor.loop.call_later(0.1, self.add, run)
             return
         run.fate = fate
-        self._context.held.discard(run)
-        if run.timer:
-            run.timer.cancel()
+        run.forget()
         if is_quiet:
             return
         try:

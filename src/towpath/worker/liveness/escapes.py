@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 from towpath.errors import TowpathError
 from towpath.handler.batch import jobs_in
+from towpath.handler.job import new_task_of, running_job
 from towpath.handler.run import Run
+from towpath.handler.tasks import Node
 
 T = TypeVar("T")
 
@@ -31,20 +33,26 @@ class _Contained(Coroutine[Any, Any, T]):
     leave it unawaited if its task were cancelled before it began.
     """
 
-    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
-        self._coroutine = coroutine
+    def __init__(self, coroutine: Coroutine[Any, Any, T], node: Node | None) -> None:
+        self.__wrapped__ = self._coroutine = coroutine
+        self._node = node
 
     def send(self, value: Any) -> Any:
-        try:
-            return self._coroutine.send(value)
-        except _EXITS as error:
-            raise _in_place_of(error) from error
+        return self._move(self._coroutine.send, value)
 
     def throw(self, *exception: Any) -> Any:
+        return self._move(self._coroutine.throw, *exception)
+
+    def _move(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        if node := self._node:
+            node.moves()
         try:
-            return self._coroutine.throw(*exception)
+            awaited = resume(*arguments)
         except _EXITS as error:
             raise _in_place_of(error) from error
+        if node:
+            node.tree.blocks(node, awaited)
+        return awaited
 
     def close(self) -> None:
         self._coroutine.close()
@@ -61,15 +69,24 @@ def _in_place_of(error: BaseException) -> TaskExit:
 
 
 def contain_tasks(loop: asyncio.AbstractEventLoop) -> Callable[[], None]:
-    """Wraps the tasks that handlers start, and no others. Returns what undoes that."""
+    """Wraps the tasks that handlers start, and no others. That also shows each to its run, which
+    has to know when they have stopped moving. Returns what undoes it.
+    """
     before: Any = loop.get_task_factory()
 
     def create(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+        node = None
         if jobs_in() and asyncio.iscoroutine(coroutine):
-            coroutine = _Contained(coroutine)
-        if before:
-            return before(loop, coroutine, **options)
-        return asyncio.Task(coroutine, loop=loop, **options)
+            node = new_task_of(running_job.get(None), loop)
+            coroutine = _Contained(coroutine, node)
+        task = (
+            before(loop, coroutine, **options)
+            if before
+            else asyncio.Task(coroutine, loop=loop, **options)
+        )
+        if node and node.task is None:
+            node.tree.adopt(task, node)
+        return task
 
     def undo() -> None:
         if not loop.is_closed() and loop.get_task_factory() is create:
@@ -103,7 +120,7 @@ def _is_from_uvloop_callback(error: BaseException) -> bool:
 
 
 def _blame(variables: contextvars.Context | None, error: BaseException) -> list[Run]:
-    runs = [job._link for job in jobs_in(variables) if isinstance(job._link, Run)]
+    runs = [job._port for job in jobs_in(variables) if isinstance(job._port, Run)]
     for run in runs:
         run.fault = run.fault or error
     return runs
@@ -122,8 +139,8 @@ def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None])
             message = "%s left a callback on the event loop that raised %r. The worker goes on."
             log.warning(message, runs[0] if runs else "A handler", error)
             for run in runs:
-                if run.stop:
-                    run.stop()
+                if run.task and not run.thread:
+                    run.task.cancel()
     loop.call_soon(loop.stop)  # so that no order to stop is left for whoever runs it next
     loop.run_forever()
     task.result()

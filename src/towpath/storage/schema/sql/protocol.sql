@@ -1,8 +1,8 @@
 -- How clients call in. Each role's entry_points.sql lists its calls, and nothing else is called.
 --
--- A released entry point never changes its arguments or the meaning of its reply, though the reply
--- may gain fields. For any other change, add the next version and move the old one to
--- compatibility.sql. That is what lets old and new processes share a schema during an upgrade.
+-- A released entry point never changes its arguments or the meaning of its reply, though it may gain
+-- optional arguments, and the reply fields. For any other change, replace it with the next version. A
+-- process of an earlier release then goes on for as long as it calls none of those that are gone.
 
 -- Defines two routines that reply with _expression as JSON, under the caller's own rights:
 --   the function _NAME, for use inside a caller's transaction;

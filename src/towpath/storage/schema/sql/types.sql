@@ -14,7 +14,7 @@ CREATE TYPE new_job AS (
     allow_failures boolean, on_failure json, expires_in float8, expires_at timestamptz
 );
 
--- The due time of a job that waits with no timeout. Older clients cannot read 'infinity'.
+-- The due time of a job that waits with no timeout. Python's datetime cannot hold 'infinity'.
 CREATE OR REPLACE FUNCTION _never() RETURNS timestamptz
 LANGUAGE sql IMMUTABLE AS $$ SELECT '9999-12-31 00:00Z'::timestamptz $$;
 

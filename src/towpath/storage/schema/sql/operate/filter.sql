@@ -17,15 +17,12 @@ CREATE TYPE job_filter AS (
     payload_hint text COLLATE "C", search_hint text COLLATE "C"
 );
 
--- Format 1 sends one `status`. The payload comes as a string, since it may hold what jsonb cannot.
+-- The payload comes as a string, since it may hold what jsonb cannot.
 CREATE OR REPLACE FUNCTION _job_filter(_given jsonb) RETURNS job_filter LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _only job_filter := jsonb_populate_record(NULL::job_filter, _given - 'payload');
 BEGIN
     _only.payload := _comparable(_given ->> 'payload');
-    IF _given ? 'status' THEN
-        _only.statuses := ARRAY[_given ->> 'status'];
-    END IF;
     RETURN _only;
 END $$;
 

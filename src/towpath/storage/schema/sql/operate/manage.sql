@@ -156,7 +156,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- Returns null if the locked DLQ job was replayed, or else the newer job that holds its dedup key.
+-- Brings back a locked job that is in the DLQ or was cut off. Returns null, or else the newer job that
+-- holds its dedup key.
 -- _with_awaited: the dead jobs that it died of are replayed too.
 CREATE OR REPLACE FUNCTION _revive(_job job, _with_awaited boolean) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -169,9 +170,14 @@ BEGIN
         RETURN _holder;
     END IF;
     _awaiting := _reopen_waits(_job.id, _with_awaited);
-    DELETE FROM ended WHERE id = _job.id;
-    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, unhandled_since = NULL WHERE id = _job.id;
-    INSERT INTO tally (queue, unfinished, dlq) VALUES (_job.queue, 1, -1);
+    WITH revived AS (
+        DELETE FROM ended WHERE id = _job.id RETURNING status
+    ), let_go AS (
+        DELETE FROM kept WHERE id = _job.id
+    )
+    INSERT INTO tally (queue, unfinished, dlq) SELECT _job.queue, 1, -(status = 'dlq')::int FROM revived;
+    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, unhandled_since = NULL, cancel_requested = false, cut_off = NULL
+    WHERE id = _job.id;
     DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _job.id);
     _was_blocking := FOUND;
     IF _awaiting THEN

@@ -1,10 +1,9 @@
 -- Deduplication: who holds a key.
 
--- Gives the key to job _id unless another job still holds it. `previous` is always null: it is for
--- calls that are under way while format 1 is migrated.
+-- Gives the key to job _id unless another job still holds it. Returns the job that has it.
 CREATE OR REPLACE FUNCTION _take_dedup_key(
     _queue text, _type text, _key text, _id bigint, _mode text, _window float8 = NULL,
-    _max_wait float8 = NULL, _payload text = NULL, OUT holder bigint, OUT previous bigint
+    _max_wait float8 = NULL, _payload text = NULL, OUT holder bigint
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _held dedup;
@@ -57,7 +56,7 @@ DECLARE
     _holder bigint;
 BEGIN
     IF _job.dedup_mode = 'unfinished' THEN
-        _holder := (_take_dedup_key(_job.queue, _job.type, _job.dedup_key, _job.id, 'unfinished')).holder;
+        _holder := _take_dedup_key(_job.queue, _job.type, _job.dedup_key, _job.id, 'unfinished');
         RETURN nullif(_holder, _job.id);
     ELSIF _job.dedup_mode IS DISTINCT FROM 'debounce' THEN
         RETURN NULL;
@@ -94,7 +93,7 @@ BEGIN
                              WHEN 'throttle' THEN _old.expires_at > clock_timestamp()
                              ELSE _is_unfinished(_job.id) END) THEN
         -- Whatever its mode, it replaces nobody's payload.
-        _holder := (_take_dedup_key(_queue, _job.type, _job.dedup_key, _job.id, 'unfinished')).holder;
+        _holder := _take_dedup_key(_queue, _job.type, _job.dedup_key, _job.id, 'unfinished');
         IF _holder <> _job.id THEN
             RETURN _holder;
         END IF;
@@ -133,10 +132,10 @@ BEGIN
         WHERE dedup_key IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
     LOOP
         _payload := CASE WHEN _same.mode = 'debounce' THEN _payloads[_same.latest[1]] END;
-        _holder := (_take_dedup_key(
+        _holder := _take_dedup_key(
             _same.queue, _same.type, _same.key, ids[_same.places[1]], _same.mode,
             CASE WHEN _same.mode = 'debounce' THEN _same.latest[2] ELSE _same.first_window END,
-            _same.latest[3], _payload)).holder;
+            _same.latest[3], _payload);
         IF _same.mode <> 'debounce' AND _same.latest IS NOT NULL THEN
             PERFORM _debounce(_holder, _payloads[_same.latest[1]], _same.latest[2], _same.latest[3]);
         END IF;

@@ -8,7 +8,7 @@ CALL _define_entry_point('set_schedules_v1', '_given json', '_set_schedules(_giv
 CALL _define_entry_point('unschedule_v1', '_name text', '_unschedule(_name)');
 CALL _define_entry_point('get_schedules_v2',
     '_after jsonb, _limit int',
-    '_list_schedules(true, _after, _limit)');
+    '_list_schedules(_after, _limit)');
 CALL _define_entry_point('get_timing_v1', '_name text', '_get_timing(_name)');
 CALL _define_entry_point('pause_schedule_v1', '_name text', '_pause_schedule(_name)');
 CALL _define_entry_point('resume_schedule_v1',

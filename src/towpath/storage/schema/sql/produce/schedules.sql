@@ -128,7 +128,7 @@ BEGIN
                    OR coalesce(_schedule.job ->> 'queue', 'default') = ANY (queues));
 END $$;
 
-CREATE OR REPLACE FUNCTION _list_schedules(_with_retired boolean, _after jsonb, _limit int) RETURNS json
+CREATE OR REPLACE FUNCTION _list_schedules(_after jsonb, _limit int) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN _page(ARRAY(
@@ -137,6 +137,6 @@ BEGIN
             'cron', cron, 'every', every, 'timezone', timezone, 'catch_up', catch_up,
             'overlap', overlap, 'in_code', in_code, 'next_at', next_at, 'last_job_id', last_job_id,
             'paused', paused, 'retired', _is_retired(schedule)))
-        FROM schedule WHERE name > coalesce(_after ->> 0, '') AND (_with_retired OR NOT _is_retired(schedule))
+        FROM schedule WHERE name > coalesce(_after ->> 0, '')
         ORDER BY name LIMIT _limit + 1), _limit);
 END $$;

@@ -18,7 +18,7 @@ BEGIN
             ORDER BY position DESC LIMIT 1);
 END $$;
 
--- A run that asks twice keeps the place of its first request.
+-- A run that asks twice keeps the place of its first request, until that is called or due.
 CREATE OR REPLACE FUNCTION _line_up(
     _id bigint, _token bigint, _kind text, _name text, _position bigint, _wanted jsonb, _due_at timestamptz
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -27,7 +27,7 @@ BEGIN
     VALUES (_id, _kind, _name, clock_timestamp(), _due_at, _token, true, _position, 'waiting', _wanted)
     ON CONFLICT (job_id, kind, name) DO UPDATE
     SET due_at = _due_at, token = _token, awaited = true, position = _position, turn = 'waiting', wanted = _wanted
-    WHERE old.token <> _token OR NOT old.awaited;
+    WHERE old.token <> _token OR NOT old.awaited OR old.turn IS DISTINCT FROM 'waiting' OR old.due_at <= clock_timestamp();
 END $$;
 
 -- Takes out those that were called and have not come. They keep their positions, should they ask again.

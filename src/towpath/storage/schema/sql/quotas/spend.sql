@@ -160,19 +160,20 @@ BEGIN
             _with_line := ARRAY(SELECT DISTINCT unnest(_with_line || _short));
         END IF;
         IF _ask.position IS NOT NULL AND _answer -> 'short' IS NULL THEN
-            PERFORM _leave_lines(_ask.runs, _ask.request -> 'quotas');
+            PERFORM _leave_lines(_ask.runs, _ask.request -> 'quotas', (_ask.request -> 'again')::boolean IS TRUE);
         END IF;
         answers := answers || _answer;
     END LOOP;
 END $$;
 
--- A place that this very run has taken is for another of its requests, and stays.
-CREATE OR REPLACE FUNCTION _leave_lines(_runs jsonb, _quotas jsonb) RETURNS void LANGUAGE plpgsql AS $$
+-- A place that this very run has taken stays for the request that took it, which asks _again.
+CREATE OR REPLACE FUNCTION _leave_lines(_runs jsonb, _quotas jsonb, _again boolean) RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM wait WHERE ctid = ANY (ARRAY(
         SELECT place.ctid FROM jsonb_array_elements(_runs) AS run CROSS JOIN LATERAL (
             SELECT ctid FROM wait WHERE job_id = (run -> 'job_id')::bigint AND kind = 'quota' AND _quotas ? name
-            AND token <> (run -> 'token')::bigint ORDER BY name
+            AND (_again OR token <> (run -> 'token')::bigint) ORDER BY name
         ) place));
 END $$;
 

@@ -29,6 +29,11 @@ CREATE OR REPLACE FUNCTION _check_waits() RETURNS SETOF text LANGUAGE sql STABLE
     (SELECT format('Job %s counts job %s as completed, which has not ended.', waiter_id, job_id)
      FROM edge JOIN unfinished ON id = job_id WHERE outcome = 'completed' LIMIT 20)
     UNION ALL
+    (SELECT format('Job %s waits for a job that waits for it.', waiter_id)
+     FROM (SELECT DISTINCT waiter_id FROM edge JOIN job ON job.id = edge.job_id JOIN unfinished ON unfinished.id = waiter_id
+           WHERE name <> '' AND outcome = 'open' AND parent_id IS DISTINCT FROM waiter_id) sharers
+     WHERE waiter_id IN (SELECT id FROM _waiters_above(waiter_id)) LIMIT 20)
+    UNION ALL
     (SELECT format('Job %s is parked for good, but waits for nothing.', id) FROM parked
      WHERE due_at = _never() AND NOT EXISTS (SELECT FROM wait WHERE job_id = id AND awaited) LIMIT 20)
     UNION ALL

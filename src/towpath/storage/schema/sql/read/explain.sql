@@ -64,7 +64,7 @@ BEGIN
         FROM (SELECT) one LEFT JOIN queue q ON q.name = _queue);
 END $$;
 
--- The first few things that a parked job waits for.
+-- The first few things that a job waits for.
 CREATE OR REPLACE FUNCTION _wait_facts(_id bigint, _most int) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -98,7 +98,9 @@ BEGIN
         'expired', (SELECT expired FROM _run_lease WHERE id = _id) IS TRUE,
         'cause', (SELECT cause FROM ended WHERE id = _id), 'reason', (SELECT reason FROM ended WHERE id = _id),
         'expires_in', CASE WHEN j.runs = 0 THEN _seconds_in(j.expires_at - clock_timestamp()) END,
-        'waits', CASE WHEN (SELECT awaiting FROM scheduled WHERE id = _id) THEN _wait_facts(_id, _most) ELSE '{}' END,
+        'stays', (SELECT stays FROM wait WHERE job_id = _id AND awaited AND token = p.token AND stays IS NOT NULL LIMIT 1),
+        'waits', CASE WHEN p.state = 'running' OR (SELECT awaiting FROM scheduled WHERE id = _id)
+                      THEN _wait_facts(_id, _most) ELSE '{}' END,
         'queue', _queue_facts(j.queue, j.type),
         'lane', CASE WHEN j.lane IS NOT NULL AND p.status IS NULL
                      THEN _lane_facts(_id, j.queue, j.lane, _most) END)

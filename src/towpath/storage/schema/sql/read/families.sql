@@ -39,22 +39,26 @@ CREATE OR REPLACE FUNCTION _get_steps(_id bigint, _most int) RETURNS json LANGUA
 BEGIN
     RETURN (
         WITH entries AS MATERIALIZED (
-            SELECT 'step' AS kind, name, stored_at AS began_at, stored_at AS ended_at, NULL::timestamptz AS due_at,
-                   false AS awaited, false AS timed_out, 0 AS jobs, 0 AS completed, 0 AS dlq, 0 AS cancelled
-            FROM step WHERE job_id = _id
+            SELECT kind, name, occurrence, stored_at AS began_at, stored_at AS ended_at, NULL::timestamptz AS due_at,
+                   false AS awaited, CASE WHEN cancelled_after IS NULL THEN status ELSE 'cancelled' END AS status,
+                   0 AS jobs, 0 AS completed, 0 AS dlq, 0 AS cancelled
+            FROM journal WHERE job_id = _id AND kind = 'step'
             UNION ALL
-            SELECT kind, name, began_at, answered_at, due_at, awaited AND _is_unfinished(_id),
-                   timed_out AND kind = 'event', jobs, completed, dlq, cancelled
+            SELECT kind, name, occurrence, began_at, answered_at, due_at, awaited AND _is_unfinished(_id),
+                   CASE WHEN timed_out AND kind <> 'sleep' THEN 'timed_out' WHEN answered_at IS NULL THEN 'open' ELSE 'ok' END,
+                   jobs, completed, dlq, cancelled
             FROM wait WHERE job_id = _id AND (position IS NULL OR awaited)
             UNION ALL
-            SELECT 'event', name, sent_at, NULL, NULL, false, false, 0, 0, 0, 0 FROM event
+            SELECT 'event', name, 1, sent_at, NULL, NULL, false, 'open', 0, 0, 0, 0 FROM event
             WHERE job_id = _id
               AND (SELECT true FROM wait WHERE (job_id, kind, name) = (_id, 'event', event.name)) IS NULL
         )
         SELECT json_build_object('total', (SELECT count(*) FROM entries), 'steps', coalesce(json_agg(shown ORDER BY began_at), '[]'))
         FROM (
             SELECT *, CASE kind
-                WHEN 'step' THEN (SELECT substr(value, 1, 200) FROM step WHERE job_id = _id AND name = latest.name)
+                WHEN 'step' THEN (
+                    SELECT substr(value, 1, 200) FROM journal
+                    WHERE (job_id, kind, name, occurrence) = (_id, 'step', latest.name, latest.occurrence))
                 WHEN 'event' THEN (SELECT substr(value, 1, 200) FROM event WHERE job_id = _id AND name = latest.name)
             END AS value
             FROM (SELECT * FROM entries ORDER BY began_at DESC LIMIT _most) latest

@@ -102,7 +102,7 @@ CREATE OR REPLACE FUNCTION _get_dlq(_filter jsonb, _brief boolean, _after jsonb,
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _window constant int := 15000;
-    _only job_filter := _job_filter(_filter || CASE WHEN _filter ? 'error' THEN '{"status": "dlq"}' ELSE '{}' END::jsonb);
+    _only job_filter := _job_filter(_filter || CASE WHEN _filter ? 'error' THEN '{"statuses": ["dlq"]}' ELSE '{}' END::jsonb);
     _at timestamptz := coalesce((_after ->> 0)::timestamptz, 'infinity');
     _id bigint := coalesce((_after ->> 1)::bigint, 0);
     _ids bigint[];

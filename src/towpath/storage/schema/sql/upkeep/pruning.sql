@@ -41,7 +41,8 @@ BEGIN
         PERFORM _forget(_gone);
     END IF;
     IF _needed IS NOT NULL THEN
-        PERFORM _forget_waits(_needed);  -- what they waited for need not stay with them
+        -- What they waited for need not stay with them.
+        PERFORM _forget_waits(ARRAY(SELECT id FROM unnest(_needed) AS id WHERE NOT _may_run_again(id)));
     END IF;
     IF cardinality(_gone) = cardinality(_ids) THEN
         RETURN;

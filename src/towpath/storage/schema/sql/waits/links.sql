@@ -140,37 +140,34 @@ BEGIN
     END LOOP;
 END $$;
 
--- Enqueues children of a running job, for its join _name. With _closes they are the last. The reply
--- has no ids if that join was closed already, and nothing is then stored.
-CREATE OR REPLACE FUNCTION _add_children(
-    _id bigint, _token bigint, _worker bigint, _name text, _closes boolean, _jobs json,
-    _payloads text[], _dedup boolean, _dependent boolean
-) RETURNS json LANGUAGE plpgsql AS $$
+-- Makes jobs that were just stored, or that they were duplicates of, part of the join _name of a job
+-- whose run is fenced. With _closes they are the last. It raises no_data_found if the join is closed.
+CREATE OR REPLACE FUNCTION _link_children(
+    _id bigint, _name text, _closes boolean, _ids bigint[], _duplicates int[], _dedup boolean, _dependent boolean
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    -- Before any lock is taken, since a dedup key can make it wait.
-    _added record;
     _before int;
 BEGIN
-    _added := _store_linked(_jobs, _payloads, _dedup, _dependent, _id);
-    PERFORM _fence(_id, _token, _worker);
     PERFORM _lock_job(_id);
     INSERT INTO wait AS old (job_id, kind, name, began_at, jobs, closed)
-    VALUES (_id, 'join', _name, clock_timestamp(), cardinality(_added.ids), _closes)
+    VALUES (_id, 'join', _name, clock_timestamp(), cardinality(_ids), _closes)
     ON CONFLICT (job_id, kind, name) DO UPDATE SET jobs = old.jobs + excluded.jobs, closed = excluded.closed
-    WHERE NOT old.closed RETURNING jobs - cardinality(_added.ids) INTO STRICT _before;
+    WHERE NOT old.closed RETURNING jobs - cardinality(_ids) INTO STRICT _before;
     INSERT INTO edge (waiter_id, name, position, job_id)
-    SELECT _id, _name, _before + ordinality, unnest FROM unnest(_added.ids) WITH ORDINALITY;
+    SELECT _id, _name, _before + ordinality, unnest FROM unnest(_ids) WITH ORDINALITY;
 
-    IF _added.duplicates <> '{}' THEN
+    IF _duplicates <> '{}' THEN
         INSERT INTO note (id, linked)
-        VALUES (nextval('tick'), ARRAY(SELECT DISTINCT _added.ids[place] FROM unnest(_added.duplicates) AS place));
+        VALUES (nextval('tick'), ARRAY(SELECT DISTINCT _ids[place] FROM unnest(_duplicates) AS place));
     END IF;
-    IF _added.duplicates <> '{}' OR _dependent THEN
+    IF _duplicates <> '{}' OR _dependent THEN
+        -- One at a time, or two joins could each add half of a cycle, unseen by the other.
+        PERFORM pg_advisory_xact_lock(_lock_key('cycles', ''));
         PERFORM _refuse_cycle(_id);
     END IF;
-    PERFORM _refuse_held_lanes(_id, _added.ids);
+    PERFORM _refuse_held_lanes(_id, _ids);
     IF _dedup AND EXISTS (
-        SELECT FROM unnest(_added.ids) AS child
+        SELECT FROM unnest(_ids) AS child
         WHERE CASE WHEN (SELECT dedup_mode FROM job WHERE id = child) = 'debounce' THEN
             _follows(child) IN (SELECT _id UNION ALL SELECT id FROM _waiters_above(_id)) END
     ) THEN
@@ -178,6 +175,21 @@ BEGIN
             'Nothing was enqueued: a child has the debounce key of a job that waits for it, and two '
             'jobs of one key never run at once. Give the child another key.');
     END IF;
+END $$;
+
+-- Enqueues children of a running job, for its join _name. The reply has no ids if that join was closed
+-- already, and nothing is then stored.
+CREATE OR REPLACE FUNCTION _add_children(
+    _id bigint, _token bigint, _worker bigint, _name text, _closes boolean, _jobs json,
+    _payloads text[], _dedup boolean, _dependent boolean
+) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _added record;
+BEGIN
+    -- Before any lock is taken, since a dedup key can make it wait.
+    _added := _store_linked(_jobs, _payloads, _dedup, _dependent, _id);
+    PERFORM _fence(_id, _token, _worker);
+    PERFORM _link_children(_id, _name, _closes, _added.ids, _added.duplicates, _dedup, _dependent);
     RETURN to_json(_added);
 EXCEPTION
     WHEN SQLSTATE 'TP001' THEN RETURN json_build_object('refusal', SQLERRM);

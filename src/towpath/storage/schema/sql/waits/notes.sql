@@ -46,13 +46,13 @@ BEGIN
     ), counted AS (
         UPDATE wait
         SET completed = wait.completed + sums.completed, dlq = wait.dlq + sums.dlq,
-            cancelled = wait.cancelled + sums.cancelled
+            cancelled = wait.cancelled + sums.cancelled, counted_at = clock_timestamp()
         FROM (
             SELECT (SELECT ctid FROM wait
                     WHERE (job_id, kind, name) = (waiter_id, _kind_of(changed.name), changed.name)) AS wait_row,
                    count(*) FILTER (WHERE outcome = 'completed') AS completed,
                    count(*) FILTER (WHERE outcome = 'dlq') - count(*) FILTER (WHERE was = 'dlq') AS dlq,
-                   count(*) FILTER (WHERE outcome = 'cancelled') AS cancelled
+                   count(*) FILTER (WHERE outcome = 'cancelled') - count(*) FILTER (WHERE was = 'cancelled') AS cancelled
             FROM changed GROUP BY waiter_id, name OFFSET 0
         ) sums WHERE wait.ctid = wait_row
     )
@@ -113,6 +113,9 @@ BEGIN
         PERFORM _end_jobs(_endings);
     END IF;
     PERFORM _notify('work', queue) FROM unnest(_queues) AS queue;
+    -- A run that has not parked is answered in place.
+    PERFORM _notify('answer', worker_id::text) FROM running
+    WHERE id = ANY (_ids) AND (SELECT true FROM wait WHERE job_id = id AND awaited AND _has_come(wait) LIMIT 1);
 END $$;
 
 -- Takes the oldest notes past _floor, up to about _limit jobs, as one note.

@@ -1,12 +1,23 @@
 -- What waiting jobs need kept, and deleting what a job has stored once it is itself let go.
 
--- A job that still needs this one's result or status, or null. One in the DLQ may yet be replayed.
+-- Whether it is unfinished or may yet be replayed: it is in the DLQ, or was cut off by a job that is.
+CREATE OR REPLACE FUNCTION _may_run_again(_id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _job record;
+BEGIN
+    LOOP
+        SELECT parent_id, cut_off, (SELECT status FROM ended WHERE id = _id) INTO _job FROM job WHERE id = _id;
+        IF NOT FOUND OR _job.status IS DISTINCT FROM 'cancelled' OR _job.cut_off IS NULL THEN
+            RETURN FOUND AND coalesce(_job.status, 'dlq') = 'dlq';
+        END IF;
+        _id := _job.parent_id;
+    END LOOP;
+END $$;
+
+-- A job that still needs this one's result or status, or null.
 CREATE OR REPLACE FUNCTION _needed_by(_id bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (
-        SELECT waiter_id FROM edge WHERE job_id = _id
-        AND coalesce((SELECT status = 'dlq' FROM ended WHERE id = waiter_id), (SELECT true FROM job WHERE id = waiter_id))
-        LIMIT 1);
+    RETURN (SELECT waiter_id FROM edge WHERE job_id = _id AND _may_run_again(waiter_id) LIMIT 1);
 END $$;
 
 -- Whether any job that it has added to a join is unfinished, even if it has itself ended.
@@ -29,14 +40,14 @@ BEGIN
     RETURN cardinality(_ids);
 END $$;
 
--- For jobs that will never run again: deletes their steps, waits, events and edges.
+-- For jobs that will never run again: deletes their journals, waits, events and edges.
 CREATE OR REPLACE FUNCTION _forget_waits(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _limit constant int := 5000;
     _waiters bigint[];
 BEGIN
-    WITH steps AS (
-        DELETE FROM step WHERE job_id = ANY (_ids)
+    WITH entries AS (
+        DELETE FROM journal WHERE job_id = ANY (_ids)
     ), events AS (
         DELETE FROM event WHERE job_id = ANY (_ids)
     ), waits AS (

@@ -5,8 +5,9 @@
 --   cancel_children  | cancels its descendants
 --   replay_children  | replays its descendants that are in the DLQ
 --   replay_waiters   | it was replayed: brings back the jobs that died of its death
---   reopen           | it was brought back: counts the dead jobs of its wait afresh
---   replay_awaited   | it was replayed: the same, and replays them
+--   give_up          | its join has timed out or failed fast: cancels the children that are left
+--   reopen           | it was brought back: brings back the children that were cut off, and counts afresh
+--   replay_awaited   | it was replayed: the same, and replays the dead jobs of its wait
 --   drop_edges       | it is past its retention: deletes its edges
 --
 -- These run beside operators and workers, so they wait for no row's lock.
@@ -21,18 +22,19 @@ BEGIN
     END IF;
 END $$;
 
--- The waits of a job in the DLQ whose failure is what it died of. A handler that caught ChildFailed
--- and died later of something else has dealt with that failure, and must see it again.
+-- The waits that bringing an ended job back reopens: those with a failure that its handler has not
+-- acted on, and for a job that was cut off, those that had no answer.
 CREATE OR REPLACE FUNCTION _fatal_waits(_id bigint) RETURNS SETOF wait LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    SELECT * FROM wait WHERE job_id = _id AND kind IN ('after', 'join') AND error IS NOT NULL AND strpos((
-        SELECT coalesce(reason, (SELECT concat(run.error, traceback) FROM run WHERE run.job_id = _id
-                                 ORDER BY number DESC LIMIT 1))
-        FROM ended WHERE id = _id AND status = 'dlq'), _failure_of(wait)) > 0;
+    SELECT * FROM wait WHERE job_id = _id AND kind IN ('after', 'join') AND CASE
+        WHEN answered_at IS NULL AND (SELECT status FROM ended WHERE id = _id) = 'cancelled' THEN true
+        WHEN kind = 'after' THEN error IS NOT NULL AND NOT allow_failures
+        ELSE closed AND (timed_out OR (dlq + cancelled > 0 AND NOT allow_failures)) AND NOT EXISTS (
+            SELECT FROM journal WHERE (job_id, kind, name) = (_id, 'join', wait.name) AND final) END;
 END $$;
 
--- For a locked job that is about to leave the DLQ. Returns whether it must wait before it first runs.
+-- For a locked job that is about to be brought back. Returns whether it must wait before it first runs.
 CREATE OR REPLACE FUNCTION _reopen_waits(_id bigint, _with_awaited boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -40,8 +42,10 @@ DECLARE
     _is_dependent boolean := false;
 BEGIN
     FOR _wait IN SELECT * FROM _fatal_waits(_id) LOOP
-        UPDATE wait SET answered_at = NULL, error = NULL, awaited = (kind = 'after')
+        UPDATE wait SET answered_at = NULL, error = NULL, awaited = (kind = 'after'), timed_out = false,
+                        gave_up = false, token = NULL, due_at = NULL
         WHERE (job_id, kind, name) = (_id, _wait.kind, _wait.name);
+        DELETE FROM journal WHERE (job_id, kind, name) = (_id, _wait.kind, _wait.name);
         PERFORM _add_sweeps(CASE WHEN _with_awaited THEN 'replay_awaited' ELSE 'reopen' END, ARRAY[_id], _wait.name);
         _is_dependent := _is_dependent OR _wait.kind = 'after';
     END LOOP;
@@ -52,14 +56,22 @@ BEGIN
     RETURN _is_dependent;
 END $$;
 
--- Replays a job if it is in the DLQ. Returns false if it, or its dedup key, is in another's hands.
+-- Whether it was cancelled only because a relative was.
+CREATE OR REPLACE FUNCTION _was_cut_off(_id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM ended WHERE id = _id AND status = 'cancelled'
+        AND (starts_with(reason, 'DependencyFailed') OR (SELECT cut_off FROM job WHERE id = _id)));
+END $$;
+
+-- Replays a job if it is in the DLQ or was cut off. Returns false if it, or its dedup key, is in another's hands.
 CREATE OR REPLACE FUNCTION _try_replay(_id bigint, _with_awaited boolean) RETURNS boolean
 LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 DECLARE
     _job job;
 BEGIN
     SELECT * INTO _job FROM job WHERE id = _id FOR UPDATE SKIP LOCKED;
-    IF NOT EXISTS (SELECT FROM ended WHERE id = _id AND status = 'dlq') THEN
+    IF NOT (EXISTS (SELECT FROM ended WHERE id = _id AND status = 'dlq') OR _was_cut_off(_id)) THEN
         RETURN true;
     ELSIF _job.id IS NULL THEN
         RETURN false;
@@ -71,12 +83,33 @@ EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 CREATE OR REPLACE FUNCTION _replay_or_leave(_ids bigint[]) RETURNS void LANGUAGE sql AS $$
-    SELECT _add_sweeps('replay', ARRAY(
-        SELECT id FROM unnest(_ids) AS given (id)
-        WHERE CASE WHEN (SELECT status FROM ended WHERE id = given.id) = 'dlq' THEN NOT _try_replay(id, true) END))
+    SELECT _add_sweeps('replay', ARRAY(SELECT id FROM unnest(_ids) AS id WHERE NOT _try_replay(id, true)))
 $$;
 
--- Returns the jobs that were busy.
+-- Whether a job that goes on waits for this child, directly or through others. One goes on unless it
+-- is _parent, or descends from that or from a job that is cancelled. It looks at 100 waiters at most.
+CREATE OR REPLACE FUNCTION _is_shared(_child bigint, _parent bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        WITH RECURSIVE above AS (
+            SELECT _child AS id
+            UNION
+            SELECT waiter_id FROM above CROSS JOIN LATERAL (
+                SELECT waiter_id FROM edge WHERE job_id = above.id AND outcome = 'open' AND waiter_id <> _parent LIMIT 100
+            ) waiter WHERE _is_unfinished(waiter_id)
+        )
+        SELECT FROM (SELECT id FROM above OFFSET 1 LIMIT 100) waiter WHERE NOT EXISTS (
+            WITH RECURSIVE line AS (
+                SELECT id, parent_id, cancel_requested FROM job WHERE id = waiter.id
+                UNION ALL
+                SELECT elder.* FROM line CROSS JOIN LATERAL (
+                    SELECT id, parent_id, cancel_requested FROM job WHERE id = line.parent_id LIMIT 1) elder
+            )
+            SELECT FROM line WHERE parent_id = _parent OR cancel_requested
+                                OR (SELECT status FROM ended WHERE ended.id = line.id) = 'cancelled'));
+END $$;
+
+-- Cancels children of _parent, but none that it shares. Returns those that were busy.
 CREATE OR REPLACE FUNCTION _try_cancel(_ids bigint[], _parent bigint) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     _locked bigint[];
@@ -85,9 +118,14 @@ BEGIN
     SELECT array_agg(id) FILTER (WHERE is_locked), array_agg(id) FILTER (WHERE NOT is_locked) INTO _locked, _busy
     FROM (SELECT id, (SELECT true FROM job WHERE id = given.id FOR UPDATE SKIP LOCKED) IS NOT NULL AS is_locked
           FROM unnest(_ids) AS given (id)
-          WHERE (SELECT true FROM ended WHERE id = given.id) IS NULL OFFSET 0) unfinished;
+          WHERE CASE WHEN (SELECT true FROM ended WHERE id = given.id) IS NULL THEN NOT _is_shared(id, _parent) END
+          OFFSET 0) unfinished;
+    UPDATE job SET cut_off = true WHERE id = ANY (_locked) AND NOT cancel_requested;
     RETURN ARRAY(SELECT id FROM unnest(_busy) AS id WHERE _is_unfinished(id))
-        || _cancel_jobs(_locked, format('Cancelled: with its parent, job %s', _parent));
+        || _cancel_jobs(_locked, format(
+            CASE WHEN (SELECT NOT cancel_requested FROM job WHERE id = _parent) AND _is_unfinished(_parent)
+                 THEN 'Cancelled: its parent, job %s, has given up on the join'
+                 ELSE 'Cancelled: with its parent, job %s' END, _parent));
 END $$;
 
 -- Each of the next functions does one batch of a sweep. It returns how far it got, which is null at the
@@ -107,7 +145,7 @@ BEGIN
     IF _cancels THEN
         PERFORM _add_sweeps('cancel', _try_cancel(_ids, _sweep.job_id));
     ELSE
-        PERFORM _replay_or_leave(_ids);
+        PERFORM _replay_or_leave(ARRAY(SELECT id FROM ended WHERE id = ANY (_ids) AND status = 'dlq'));
     END IF;
     done := _ids[_limit];
     rows := cardinality(_ids);
@@ -124,7 +162,8 @@ BEGIN
         SELECT * FROM edge WHERE job_id = _sweep.job_id AND outcome = 'dlq' AND waiter_id > _sweep.done
         ORDER BY waiter_id LIMIT _limit
     LOOP
-        IF _edge.name IN (SELECT name FROM _fatal_waits(_edge.waiter_id)) THEN
+        IF EXISTS (SELECT FROM ended WHERE id = _edge.waiter_id AND status = 'dlq')
+           AND _edge.name IN (SELECT name FROM _fatal_waits(_edge.waiter_id)) THEN
             IF NOT _try_replay(_edge.waiter_id, false) THEN
                 rows := NULL;
                 RETURN;
@@ -139,24 +178,41 @@ END $$;
 CREATE OR REPLACE FUNCTION _sweep_awaited(_sweep sweep, _limit int, OUT done bigint, OUT rows int)
 LANGUAGE plpgsql AS $$
 DECLARE
-    _dead bigint[];
+    _batch edge[];
     _rows tid[];
+    _outcome text := 'open';  -- opened, edges are noted, and get whatever outcome is true by then
 BEGIN
     PERFORM FROM job WHERE id = _sweep.job_id FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
         done := (SELECT _sweep.done FROM job WHERE id = _sweep.job_id);
         RETURN;
     END IF;
-    SELECT array_agg(job_id) FILTER (WHERE outcome = 'dlq'), array_agg(ctid) FILTER (WHERE outcome = 'dlq'),
-           CASE WHEN count(*) = _limit THEN max(position) END, count(*)
-    INTO _dead, _rows, done, rows
-    FROM (SELECT ctid, * FROM edge WHERE waiter_id = _sweep.job_id AND name = _sweep.name AND position > _sweep.done
-          ORDER BY position LIMIT _limit) batch;
-    IF _sweep.action = 'replay_awaited' THEN
-        PERFORM _replay_or_leave(_dead);
+    _batch := ARRAY(SELECT edge FROM edge WHERE waiter_id = _sweep.job_id AND name = _sweep.name AND position > _sweep.done
+                    ORDER BY position LIMIT _limit);
+    done := (_batch[_limit]).position;
+    rows := cardinality(_batch);
+    IF _sweep.action <> 'give_up' THEN
+        _batch := ARRAY(SELECT link FROM unnest(_batch) link WHERE outcome IN ('dlq', 'cancelled'));
+        PERFORM _replay_or_leave(ARRAY(
+            SELECT job_id FROM unnest(_batch) WHERE CASE
+                WHEN (SELECT status FROM ended WHERE id = job_id) = 'dlq' THEN _sweep.action = 'replay_awaited'
+                ELSE (SELECT parent_id FROM job WHERE id = job_id) = _sweep.job_id AND _was_cut_off(job_id) END));
+    ELSIF (SELECT gave_up FROM wait WHERE (job_id, kind, name) = (_sweep.job_id, 'join', _sweep.name)) THEN
+        _batch := ARRAY(SELECT link FROM unnest(_batch) link WHERE outcome = 'open' AND _is_unfinished(job_id));
+        PERFORM _add_sweeps('cancel', _try_cancel(ARRAY(
+            SELECT id FROM job WHERE id = ANY (ARRAY(SELECT job_id FROM unnest(_batch))) AND parent_id = _sweep.job_id
+        ), _sweep.job_id));
+        -- A job that the join only shares goes on, and is no longer waited for.
+        _outcome := 'cancelled';
+        _batch := ARRAY(
+            SELECT link FROM unnest(_batch) link
+            WHERE (SELECT parent_id FROM job WHERE id = job_id) IS DISTINCT FROM _sweep.job_id OR _is_shared(job_id, _sweep.job_id));
+    ELSE
+        _batch := '{}';  -- a replay has reopened the join since
     END IF;
-    -- Opened, they are noted, and get whatever outcome is true by then.
-    PERFORM _set_outcomes(_rows, ARRAY(SELECT 'open' FROM unnest(_rows)));
+    _rows := ARRAY(SELECT (SELECT ctid FROM edge WHERE (waiter_id, name, position) = (link.waiter_id, link.name, link.position))
+                   FROM unnest(_batch) link);
+    PERFORM _set_outcomes(_rows, ARRAY(SELECT _outcome FROM unnest(_rows)));
     IF done IS NULL THEN
         INSERT INTO note (id, waiters) VALUES (nextval('tick'), ARRAY[_sweep.job_id]);
     END IF;
@@ -176,7 +232,7 @@ BEGIN
                 SELECT * INTO _done, _rows FROM _sweep_children(_sweep, _limit);
             WHEN 'replay_waiters' THEN
                 SELECT * INTO _done, _rows FROM _sweep_waiters(_sweep, _limit);
-            WHEN 'reopen', 'replay_awaited' THEN
+            WHEN 'give_up', 'reopen', 'replay_awaited' THEN
                 SELECT * INTO _done, _rows FROM _sweep_awaited(_sweep, _limit);
             WHEN 'drop_edges' THEN
                 _rows := _delete_edges(ARRAY[_sweep.job_id], _limit);

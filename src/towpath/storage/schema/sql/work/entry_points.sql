@@ -1,16 +1,16 @@
 -- What workers and their handlers call. protocol.sql has the rules.
 
-CALL _define_entry_point('register_worker_v1',
+CALL _define_entry_point('register_worker_v2',
     '_id bigint, _worker json',
     '_register_worker(_id, _worker)');
 CALL _define_entry_point('stop_worker_v1', '_worker bigint', '_stop_worker(_worker)');
-CALL _define_entry_point('heartbeat_v1',
+CALL _define_entry_point('heartbeat_v2',
     '_worker bigint, _beat bigint, _ids bigint[], _tokens bigint[], _on_trial bigint[]',
     '_heartbeat(_worker, _beat, _ids, _tokens, _on_trial)');
-CALL _define_entry_point('exchange_v1',
+CALL _define_entry_point('exchange_v2',
     '_worker bigint, _queues text[], _want int, _lease float8, _round bigint, _completed json, _outcomes json, _bookmark jsonb',
     '_exchange(_worker, _queues, _want, _lease, _round, _completed, _outcomes, _bookmark)');
-CALL _define_entry_point('exchange_by_rota_v1',
+CALL _define_entry_point('exchange_by_rota_v2',
     '_worker bigint, _queues text[], _want int, _lease float8, _round bigint, _completed json, _outcomes json, _bookmark jsonb, _bar bigint',
     '_exchange(_worker, _queues, _want, _lease, _round, _completed, _outcomes, _bookmark, true, _bar)');
 CALL _define_entry_point('poll_v1',

@@ -154,9 +154,7 @@ BEGIN
     ELSIF _any_prepared OR _bookmark -> 'writers' ?| _writers THEN
         RETURN _bookmark;
     END IF;
-    -- A bookmark of format 1 has a reading and no `writers`, so its reading cannot be trusted.
-    RETURN _bookmark || CASE WHEN _bookmark ? 'writers' THEN _bookmark -> 'reading' ELSE '{}' END
-        || jsonb_build_object('reading', _reading, 'writers', _writers);
+    RETURN _bookmark || coalesce(_bookmark -> 'reading', '{}') || jsonb_build_object('reading', _reading, 'writers', _writers);
 END $$;
 
 -- Returns the worker's next bookmark. _ranks lists, for each queue, the ranks it has lately claimed.

@@ -18,6 +18,7 @@ CREATE OR REPLACE FUNCTION _outcome_rule(_outcome text) RETURNS TABLE (
         ('timed_out', 'timed_out', true,   false, false,     false),
         ('fatal',     'failed',    true,   false, false,     false),  -- with no further attempt
         ('deferred',  'deferred',  false,  false, false,     false),  -- the handler asked to go on later
+        ('parked',    'deferred',  false,  false, false,     false),  -- until one of its waits is over
         ('cancelled', 'cancelled', false,  false, false,     false),
         ('released',  'released',  false,  false, true,      true),   -- the worker gave it back
         ('crashed',   'crashed',   false,  true,  true,      true),   -- its lease expired
@@ -27,10 +28,6 @@ CREATE OR REPLACE FUNCTION _outcome_rule(_outcome text) RETURNS TABLE (
     WHERE outcome = _outcome
 $$;
 
--- A deferral with no end of its own, which lasts until something that the run asked for is over.
-CREATE OR REPLACE FUNCTION _is_wait(_stopped stopped_run) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT _stopped.due_at IS NOT DISTINCT FROM _never() $$;
-
 -- Step 1: work out each job's counters and status. It writes nothing.
 CREATE OR REPLACE FUNCTION _decide(_stopped stopped_run[], _now timestamptz) RETURNS settlement[]
 LANGUAGE plpgsql AS $$
@@ -39,7 +36,7 @@ BEGIN
         SELECT ROW(job.id, job.queue, job.lane, job.type, stopped, status, told.error, told.recorded_as,
                    uses_attempt OR is_crash, job.runs + (told.recorded_as IS NOT NULL)::int,
                    counted.attempts, counted.crashes, counted.strikes, counted.unhandled_since,
-                   _rank(job.priority, cut_short OR _is_wait(stopped)),
+                   _rank(job.priority, cut_short OR outcome = 'parked'),
                    status IN ('pending', 'retrying') AND (job.strict OR keeps_slot))::settlement
         FROM unnest(_stopped) stopped
         -- The lock waits for a cancel in progress, so that its request is seen.
@@ -89,7 +86,8 @@ BEGIN
     ), counted AS (
         UPDATE job
         SET runs = new.runs, attempts = new.attempts, crashes = new.crashes, strikes = new.strikes,
-            deferrals = deferrals + ((stopped).outcome = 'deferred')::int, retrying = status = 'retrying',
+            deferrals = deferrals + (recorded_as IS NOT DISTINCT FROM 'deferred')::int,
+            retrying = status = 'retrying',
             unhandled_since = new.unhandled_since, cursor = coalesce((stopped).cursor, cursor)
         FROM (SELECT *, (SELECT ctid FROM job WHERE id = settled.id) AS job_row
               FROM unnest(_settled) settled OFFSET 0) new
@@ -98,6 +96,11 @@ BEGIN
     INSERT INTO tally (queue, retrying, failures)
     SELECT queue, count(*) FILTER (WHERE status = 'retrying'), count(*) FILTER (WHERE is_failure)
     FROM unnest(_settled) WHERE is_failure OR status = 'retrying' GROUP BY queue;
+    PERFORM _forget_failures(
+        array_agg(id) FILTER (WHERE recorded_as IN ('failed', 'timed_out') OR (stopped).outcome = 'deferred'),
+        array_agg(id) FILTER (WHERE recorded_as IN ('released', 'cancelled')))
+    FROM unnest(_settled) WHERE (stopped).outcome <> 'parked' AND (SELECT true FROM journal WHERE job_id = id LIMIT 1)
+    HAVING count(*) > 0;
 END $$;
 
 -- Step 3: put each job where it goes next, and free the slots that are not kept.
@@ -108,15 +111,15 @@ DECLARE
 BEGIN
     WITH put_off AS (
         INSERT INTO scheduled (id, rank, due_at, position, queue, lane, unhandled, awaiting)
-        SELECT id, rank, greatest(CASE WHEN _is_wait(stopped) THEN _park(id, (stopped).run.token)
+        SELECT id, rank, greatest(CASE WHEN (stopped).outcome = 'parked' THEN _park(id, (stopped).run.token)
                                        ELSE (stopped).due_at END, _now),
                CASE WHEN keeps_slot THEN (stopped).run.position END, queue, lane,
-               CASE WHEN (stopped).outcome = 'unhandled' THEN type END, _is_wait(stopped)
+               CASE WHEN (stopped).outcome = 'unhandled' THEN type END, (stopped).outcome = 'parked'
         FROM unnest(_settled) WHERE status IN ('pending', 'retrying')
     ), noted AS (
         -- What they wait for may have come while they ran.
         INSERT INTO note (id, waiters) SELECT nextval('tick'), array_agg(id) FROM unnest(_settled)
-        WHERE _is_wait(stopped) HAVING count(*) > 0
+        WHERE (stopped).outcome = 'parked' HAVING count(*) > 0
     ), signalled AS (
         INSERT INTO signal (id, queue, lane, freed)
         SELECT nextval('tick'), queue, lane, count(*) FROM unnest(_settled)

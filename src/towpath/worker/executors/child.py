@@ -12,23 +12,23 @@ import resource
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from towpath.handler.job import Job, cancel_open_blocks, running_job
+from towpath.handler.job import Job, note_ending, running_job, watch_writes
 from towpath.handler.registry import Hook
 from towpath.handler.verdict import encode_result
-from towpath.storage.calls.wire import Claimed
-from towpath.worker import calling
-from towpath.worker.calling import Ending, attempt
-from towpath.worker.isolation import relay
-from towpath.worker.isolation.errors import Packed
-from towpath.worker.isolation.link import INTERRUPT, Line, Parent
-from towpath.worker.liveness import forks
+from towpath.runtime.threads import Ending
+from towpath.storage.calls.wire import Claimed, Fence
+from towpath.worker.executors import calling, relay
+from towpath.worker.executors.calling import attempt
+from towpath.worker.executors.errors import Packed
+from towpath.worker.executors.link import DRAIN, INTERRUPT, Line, Parent, Reply
+from towpath.worker.liveness import escapes, forks
 
 _PR_SET_PDEATHSIG = 1
 
@@ -40,8 +40,8 @@ class Assignment:
     code: bytes  # the handler's function, the middleware's, and the classes of retry_on
     is_batch: bool
     has_grace: bool
-    claims: list[tuple[Claimed, float]]  # each with the duration of its lease
-    worker_id: int
+    claims: list[tuple[Claimed, Fence, float]]  # each with the duration of its lease
+    schema: str
     log_levels: dict[str, int]
 
 
@@ -51,20 +51,21 @@ class Done:
     memory_mb: float
 
 
-BEGIN = ("begin",)  # the request that comes just before the handler
+BEGIN = ("begin",)  # the message that comes just before the handler
 
 _for_life = contextlib.ExitStack()  # never closed, so that it lasts through the exit hooks
 
 
-def serve(pipe: Connection, interruptions: Connection, parent_pid: int) -> None:
+def serve(pipe: Connection, replies: Connection, parent_pid: int) -> None:
     # A service manager signals every process, but draining is the parent's decision. A handler that
     # does nothing, unlike SIG_IGN, is not passed on to programs that a job starts.
     _for_life.enter_context(forks.handling(forks.STOP_SIGNALS, lambda *_: None))
     _tie_to_parent(parent_pid)
     # One loop for all its jobs, as in the parent, so that handlers may keep clients between them.
     with asyncio.Runner() as runner, contextlib.suppress(EOFError):
+        escapes.contain_tasks(runner.get_loop())
         server = _Server(pipe, runner)
-        threading.Thread(target=server.listen, args=(interruptions,), daemon=True).start()
+        threading.Thread(target=server.listen, args=(replies,), daemon=True).start()
         while assignment := pipe.recv():
             pipe.send(server.perform(assignment))
 
@@ -78,11 +79,16 @@ class _Server:
         # What an import sets, such as an error tracker's scope, is there for each job.
         self._variables = contextvars.copy_context()
 
-    def listen(self, interruptions: Connection) -> None:
+    def listen(self, replies: Connection) -> None:
         """A child is interrupted once at most, and then retired."""
         with contextlib.suppress(EOFError, OSError):
-            reason = interruptions.recv()
-            self._line.interrupt(reason)
+            while True:
+                if isinstance(message := replies.recv(), Reply):
+                    self._line.receive(message)
+                elif message == DRAIN:
+                    Parent.is_draining = True
+                else:
+                    self._line.interrupt(message)
 
     def perform(self, assignment: Assignment) -> Done:
         self._line = line = Line(self._pipe)
@@ -103,12 +109,13 @@ class _Server:
         relay.install(line.tell, assignment.log_levels)
         if assignment.has_grace:
             signal.signal(INTERRUPT, line.stop_if_interrupted)
+        watch_writes()
         jobs = [
-            Job(claimed, Parent(line, place, assignment.worker_id, lease, retry_on))
-            for place, (claimed, lease) in enumerate(assignment.claims)
+            Job(claimed, Parent(line, place, fence, assignment.schema, lease, retry_on))
+            for place, (claimed, fence, lease) in enumerate(assignment.claims)
         ]
-        line.request(BEGIN)  # only now, so that starting a child does not count towards a timeout
-        call = partial(self._call_batch if assignment.is_batch else self._call_one, function)
+        line.tell(BEGIN)  # only now, so that starting a child does not count towards a timeout
+        call = partial(self._call, function, assignment.is_batch)
         return self._variables.copy().run(calling.in_middleware, [*map(Hook, hooks)], jobs, call)
 
     def _load(self, assignment: Assignment) -> Any:
@@ -122,29 +129,34 @@ class _Server:
         finally:
             vars(process)["towpath_is_importing"] = False
 
-    def _call_one(self, function: Callable[[Job], Any], jobs: list[Job]) -> list[Ending]:
+    def _call(
+        self, function: Callable[[Any], Any], is_batch: bool, jobs: list[Job]
+    ) -> list[Ending]:
+        call = calling.bind(function, is_batch, jobs)
+        if is_batch:
+            whole = calling.batch_variables(jobs).run(self._call_whole, jobs, call)
+            return [*map(_encoded, calling.share_out(whole, jobs))]
         running_job.set(jobs[0])
-        return [_encoded(attempt(self._call, partial(function, jobs[0]), jobs))]
+        return [_encoded(self._call_whole(jobs, call))]
 
-    def _call_batch(self, function: Any, jobs: list[Job]) -> list[Ending]:
-        call = partial(function, [function.load(job.payload) for job in jobs])
-        whole = calling.batch_variables(jobs).run(attempt, self._call, call, jobs)
-        return [*map(_encoded, calling.share_out(whole, len(jobs)))]
+    def _call_whole(self, jobs: list[Job], call: Callable[[], Any]) -> Ending:
+        line = self._line
 
-    def _call(self, call: Callable[[], Any], jobs: list[Job]) -> Any:
-        with self._line.interruptible():
-            result = call()
-        if inspect.isawaitable(result):
-            return self._runner.run(self._awaited(result, jobs), context=contextvars.copy_context())
-        return result
+        def plain() -> Any:
+            with line.interruptible():
+                return call()
 
-    async def _awaited(self, awaitable: Awaitable[object], jobs: list[Job]) -> object:
-        try:
-            with self._line.interruptible(asyncio.current_task()):
-                return await awaitable
-        finally:
-            for job in jobs:
-                await cancel_open_blocks(job)
+        async def awaited() -> Any:
+            with line.interruptible(asyncio.current_task()):
+                return await ending.result
+
+        ending = calling.call_blocking(jobs, plain)
+        if inspect.isawaitable(ending.result):
+            variables = contextvars.copy_context()
+            ending = self._runner.run(calling.call_awaited(jobs, awaited), context=variables)
+        for job in jobs:
+            note_ending(job, line.has_stopped)
+        return ending
 
 
 def _encoded(ending: Ending) -> Ending:

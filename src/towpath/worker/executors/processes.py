@@ -1,6 +1,7 @@
 """Child processes that run handlers, where a timeout or a cancel really stops one."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import linecache
@@ -15,21 +16,26 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from towpath.errors import Fatal, TowpathError
+from towpath.handler.job import Job
+from towpath.handler.port import Message
 from towpath.handler.registry import Handler, Hook
 from towpath.handler.run import Run
-from towpath.handler.verdict import ChildError, Deferred, Interruption
+from towpath.handler.verdict import ChildError, Closing
 from towpath.model import checks, codec, tracebacks
 from towpath.model.policy import WorkerSettings
 from towpath.runtime.blocking import run_blocking
-from towpath.runtime.threads import DaemonThreads
-from towpath.worker import calling, log_tail
-from towpath.worker.calling import Ending
-from towpath.worker.isolation import child as protocol
-from towpath.worker.isolation import relay
-from towpath.worker.isolation.errors import Packed
+from towpath.runtime.threads import DaemonThreads, Ending
+from towpath.worker import log_tail
+from towpath.worker.executors import calling, relay
+from towpath.worker.executors import child as protocol
+from towpath.worker.executors.errors import Packed
+from towpath.worker.executors.link import DRAIN, Asked, Reply
+from towpath.worker.executors.threads import InThread
 from towpath.worker.liveness import forks
 
 _LOOK_INTERVAL = 0.25
@@ -45,7 +51,7 @@ class _Child:
         # Spawned: a fork would copy locks that this process's other threads hold.
         spawn = multiprocessing.get_context("spawn")
         self.pipe, theirs = spawn.Pipe()
-        heard, self._interruptions = spawn.Pipe(duplex=False)
+        heard, self._replies = spawn.Pipe(duplex=False)
         self.process = spawn.Process(
             target=protocol.serve, args=(theirs, heard, os.getpid()), name="towpath-child"
         )
@@ -57,6 +63,7 @@ class _Child:
         self.jobs = 0
         self.began = False  # the handler of its current job
         self._lock = threading.Lock()
+        self._telling = threading.Lock()
         self._guard: subprocess.Popen[bytes] | None = None
         with contextlib.suppress(FileNotFoundError):  # some images have no shell
             self._guard = subprocess.Popen(
@@ -74,10 +81,10 @@ class _Child:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
-    def warn(self, reason: Interruption) -> None:
-        """Once for each child, so the pipe has room and this never waits."""
-        with contextlib.suppress(OSError):
-            self._interruptions.send(reason)
+    def tell(self, message: object) -> None:
+        """It blocks while the pipe is full, so it is not for the reactor."""
+        with self._telling, contextlib.suppress(OSError):
+            self._replies.send(message)
 
     def kill(self) -> None:
         """Returns once it is gone."""
@@ -87,7 +94,8 @@ class _Child:
             self.signal_kill()
             self.process.join()
             self.pipe.close()
-            self._interruptions.close()
+            with self._telling:
+                self._replies.close()
             if self._guard:
                 self._guard.kill()
                 self._guard.communicate()
@@ -112,24 +120,31 @@ class _Child:
 
 
 class _Stopper:
-    """What the runs of one assignment call, from any thread, when one of them is interrupted."""
+    """The `stop` of the runs of one assignment."""
 
-    def __init__(self, child: _Child, runs: list[Run], grace: float) -> None:
+    def __init__(
+        self, child: _Child, runs: list[Run], grace: float, tell: Callable[[object], object]
+    ) -> None:
         self._child = child
         self._runs = runs
         self._grace = grace
+        self._tell = tell
         self._once = threading.Lock()
         self.is_over = False
 
     def __call__(self) -> None:
-        if self.is_over or not (reason := calling.must_stop(self._runs)):
+        if self.is_over:
+            return
+        if not (reason := calling.must_stop(self._runs)):
+            if self._runs[0].is_draining:
+                self._tell(DRAIN)
             return
         # With its lease gone, another worker may be about to start the job.
         is_lost = reason == "lease_lost" or any(run.has_lost_lease for run in self._runs)
         if is_lost or not (self._grace and self._child.began):
             self._child.signal_kill()
         elif self._once.acquire(blocking=False):
-            self._child.warn(reason)
+            self._tell(reason)
             reactor = self._runs[0].context.database.reactor
             reactor.soon(reactor.loop.call_later, self._grace, self._kill)
 
@@ -138,10 +153,13 @@ class _Stopper:
             self._child.signal_kill()
 
 
-class Processes:
-    """Each call blocks its thread."""
+class InChild:
+    """A thread watches each child, and serves what its jobs ask."""
 
-    def __init__(self, settings: WorkerSettings, setup: Callable[[], object]) -> None:
+    def __init__(
+        self, threads: InThread, settings: WorkerSettings, setup: Callable[[], object]
+    ) -> None:
+        self._threads = threads
         self._setup = pickle.dumps(setup)
         self._settings = settings
         self._idle: list[_Child] = []
@@ -151,7 +169,18 @@ class Processes:
         # multiprocessing joins its children at exit, and ours would wait for work for ever.
         self._at_exit = multiprocessing.util.Finalize(None, self._kill_all, exitpriority=10)
 
-    def call(self, handler: Handler, hooks: list[Hook], runs: list[Run]) -> list[Ending]:
+    async def execute(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
+        def call(jobs: list[Job]) -> list[Ending]:
+            endings, error = calling.attempt(self._call, handler, theirs, calling.runs_of(jobs))
+            return endings or [Ending(error=error)] * len(jobs)
+
+        for run in calling.runs_of(jobs):
+            run.stop, run.is_in_child = None, True  # until there is a child to stop
+        hooks = self._threads.hooks_of(handler)
+        theirs = [*filter(runs_in_child, hooks)]
+        return await self._threads.run([each for each in hooks if each not in theirs], jobs, call)
+
+    def _call(self, handler: Handler, hooks: list[Hook], runs: list[Run]) -> list[Ending]:
         retry_on = handler.retry_on and tuple(filter(_is_importable, handler.retry_on))
         try:
             code = pickle.dumps((handler.function, [hook.function for hook in hooks], retry_on))
@@ -166,8 +195,8 @@ class Processes:
             code,
             is_batch=bool(handler.batching),
             has_grace=bool(grace),
-            claims=[(run.claimed, run.lease_duration) for run in runs],
-            worker_id=runs[0].worker_id,
+            claims=[(run.claimed, run.fence, run.lease_duration) for run in runs],
+            schema=runs[0].schema,
             log_levels=relay.levels(),
         )
         done = None
@@ -238,9 +267,9 @@ class Processes:
     ) -> protocol.Done:
         """Serves the child's jobs until its handler ends."""
         child.began = False
-        stop = _Stopper(child, runs, grace)
+        stop = _Stopper(child, runs, grace, partial(self._threads.submit, child.tell))
         for run in runs:
-            run.kill = stop  # at once, since this thread may be waiting on the database
+            run.stop = stop
         try:
             stop()
             child.pipe.send(assignment)
@@ -260,20 +289,35 @@ class Processes:
                     child.began = True
                     for run in runs:
                         run.start_timeout()
-                    child.pipe.send(None)
                 else:
-                    run = runs[message[0]]
-                    child.pipe.send((*_answer(run, *message[1:]), run.deferral))
+                    self._serve(child, runs[message.place], message)
         finally:
             stop.is_over = True
             for run in runs:
-                run.kill = None
+                run.stop = None
+
+    def _serve(self, child: _Child, run: Run, asked: Asked) -> None:
+        """It does not wait, since the child's tasks may each have a request under way."""
+
+        def reply(outcome: Callable[[], object]) -> None:
+            child.tell(Reply(asked.number, _pickled(outcome)))
+
+        def reply_with(sent: Future[Any]) -> None:
+            self._threads.submit(reply, sent.result)
+
+        if isinstance(what := asked.what, Closing):
+            run.close(what)
+        elif isinstance(what, Message):
+            run.send(what).add_done_callback(reply_with)
+        else:
+            variables = contextvars.copy_context()
+            self._threads.submit(variables.run, reply, lambda: run_blocking(run.call(what)))
 
 
 @functools.lru_cache(maxsize=256)
 def runs_in_child(hook: Hook) -> bool:
-    """Plain middleware belongs around the handler. It stays in the worker if a child could not
-    import it, or if it reads `job.resources`, which a child does not have.
+    """Plain middleware belongs around the handler. It stays in the worker only if a child could
+    not import it.
     """
     if not (inspect.isfunction(hook.function) and _is_importable(hook.function)):
         return False
@@ -281,9 +325,8 @@ def runs_in_child(hook: Hook) -> bool:
     if hook.function.__module__ == "__main__":
         # A child imports a script, all but its guarded part, and never a package's __main__.py.
         line = linecache.getline(code.co_filename, code.co_firstlineno)
-        if not line[:1].strip() or code.co_filename.endswith("__main__.py"):
-            return False
-    return "resources" not in code.co_names
+        return bool(line[:1].strip()) and not code.co_filename.endswith("__main__.py")
+    return True
 
 
 def _is_importable(definition: object) -> bool:
@@ -294,13 +337,10 @@ def _is_importable(definition: object) -> bool:
     return True
 
 
-def _answer(
-    run: Run, method: str, args: tuple[object, ...], kwargs: dict[str, object]
-) -> tuple[Any, BaseException | None]:
+def _pickled(outcome: Callable[[], object]) -> bytes:
     try:
-        value = getattr(run, method)(*args, **kwargs)
-        return run_blocking(value) if inspect.iscoroutine(value) else value, None
-    except (TowpathError, Deferred) as error:
-        return None, error
-    except Exception as error:  # from middleware, and perhaps not something that can be pickled
-        return None, TowpathError(tracebacks.describe_error(error)[0])
+        return pickle.dumps((outcome(), None))
+    except TowpathError as error:
+        return pickle.dumps((None, error))
+    except BaseException as error:  # from middleware, and perhaps not something that can be pickled
+        return pickle.dumps((None, TowpathError(tracebacks.describe_error(error)[0])))

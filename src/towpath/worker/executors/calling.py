@@ -1,25 +1,37 @@
-"""Calls a handler for one job or a batch, in the same way in a thread and in a child process."""
+"""Calls a handler for some jobs, in the same way in every executor. One job is a batch of one."""
 
+import asyncio
 import contextlib
 import contextvars
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, Set
+from functools import partial
+from typing import Any, Protocol, cast
 
 from towpath.errors import InvalidInput
-from towpath.handler.batch import Batch, running_batch
-from towpath.handler.job import Job, running_job
-from towpath.handler.registry import Hook
+from towpath.handler.batch import Batch, BatchFunction, running_batch
+from towpath.handler.job import Job, make_home, note_ending, running_job
+from towpath.handler.registry import Handler, Hook
 from towpath.handler.run import Run
-from towpath.handler.verdict import Interruption
+from towpath.handler.verdict import RELEASED, Closing, Interruption
 from towpath.model import checks
+from towpath.model.tracebacks import real_errors
+from towpath.runtime.blocking import run_blocking
+from towpath.runtime.threads import Ending
 from towpath.worker.liveness import forks
 
 
-class Ending(NamedTuple):
-    """A value, since an asyncio future cannot carry a StopIteration or a SystemExit."""
+class Executor(Protocol):
+    async def execute(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
+        """Returns how the call ended for each job. Meanwhile it gives each job's run a `stop`,
+        starts its timeout, and gives it a `thread` if the call would outlive a cancellation of this
+        task.
+        """
 
-    result: Any = None
-    error: BaseException | None = None
+
+def runs_of(jobs: list[Job]) -> list[Run]:
+    return [cast(Run, job._port) for job in jobs]
 
 
 def attempt(function: Callable[..., Any], *arguments: object) -> Ending:
@@ -29,6 +41,46 @@ def attempt(function: Callable[..., Any], *arguments: object) -> Ending:
     except BaseException as error:  # SystemExit too: no handler may end the worker
         ending = Ending(error=error)
     forks.exit_if_forked(pid, ending.error)
+    return ending
+
+
+def bind(function: Callable[[Any], Any], is_batch: bool, jobs: list[Job]) -> Callable[[], Any]:
+    if not is_batch:
+        return partial(function, jobs[0])
+    return lambda: function([cast(BatchFunction, function).load(job.payload) for job in jobs])
+
+
+async def call_awaited(jobs: list[Job], call: Callable[[], Awaitable[Any]]) -> Ending:
+    """In the current task. The call is over once the steps that it began are."""
+    task, pid = asyncio.current_task(), forks.pid
+    assert task
+    # No job of a batch has the task to itself, so none of them may cancel it.
+    home = task if running_job.get(None) else None
+    for job in jobs:
+        make_home(job, home)
+    try:
+        ending = Ending(await call())
+    except BaseException as error:
+        ending = Ending(error=error)
+    forks.exit_if_forked(pid, ending.error)
+    for job in jobs:
+        note_ending(job, task.cancelling() > 0)
+        if job._flow:
+            await job._flow.finish(ending.error)
+    return ending
+
+
+def call_blocking(jobs: list[Job], call: Callable[[], Any]) -> Ending:
+    """The same in the current thread. A result that is awaitable is the caller's to go on with."""
+    home = threading.current_thread() if running_job.get(None) else None
+    for job in jobs:
+        make_home(job, home)
+    ending = attempt(call)
+    if not inspect.isawaitable(ending.result):
+        for job in jobs:
+            note_ending(job, False)
+            if job._flow:
+                run_blocking(job._flow.finish(ending.error))
     return ending
 
 
@@ -52,6 +104,7 @@ def in_middleware(
 
 def _enter(hooks: Sequence[Hook], job: Job, stack: contextlib.ExitStack) -> None:
     running_job.set(job)
+    make_home(job, threading.current_thread())
     for hook in hooks:
         hook.enter(stack, job)
 
@@ -75,10 +128,11 @@ def batch_variables(jobs: list[Job]) -> contextvars.Context:
     return variables
 
 
-def share_out(whole: Ending, count: int) -> list[Ending]:
+def share_out(whole: Ending, jobs: list[Job]) -> list[Ending]:
     """What a batch function's ending means for each of its jobs."""
-    results = whole.result
+    results, count = whole.result, len(jobs)
     if results is None:
+        _close_others(whole.error, jobs)
         return [whole] * count
     if not isinstance(results, Collection) or isinstance(results, str | bytes | Mapping | Set):
         problem = f"it returned {checks.show(results)}"
@@ -88,6 +142,25 @@ def share_out(whole: Ending, count: int) -> list[Ending]:
         return [Ending(error=it) if isinstance(it, BaseException) else Ending(it) for it in results]
     wanted = "A batch task must return a list with one result for each item, in order, or None"
     return [Ending(error=InvalidInput(f"{wanted}, but {problem}."))] * count
+
+
+def _close_others(error: BaseException | None, jobs: list[Job]) -> None:
+    """When the end of one job's run has ended the call, a deferral puts the others off for as long,
+    and anything else hands them back.
+    """
+    first = next((job._port.closing for job in jobs if job._port.closing), None)
+    if first is None or error is None:
+        return
+    if any(
+        isinstance(each, asyncio.CancelledError) or each is first.error
+        for each in real_errors(error)
+    ):
+        same = (
+            Closing("deferred", first.delay, first.until) if first.kind == "deferred" else RELEASED
+        )
+        for job in jobs:
+            if job._port.closing is None:
+                job._port.close(same)
 
 
 def must_stop(runs: Sequence[Run]) -> Interruption | None:

@@ -1,0 +1,224 @@
+"""Serving what a Job asks of its run (port.py), through outages that the run's lease outlasts."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
+
+from towpath.errors import DatabaseUnavailable, TowpathError
+from towpath.handler import port
+from towpath.handler.registry import Registry
+from towpath.handler.verdict import Interruption, Refused
+from towpath.model import values
+from towpath.model.options import NewJob
+from towpath.model.records import Enqueued
+from towpath.runtime.blocking import promise, result_of
+from towpath.storage.calls import journal, produce, quotas, read, waits, work
+from towpath.storage.calls.operation import Operation
+from towpath.storage.calls.wire import Claimed, Fence, JobSpec
+from towpath.storage.failures import ConnectionLost, TooSlow
+from towpath.storage.transport.database import Database
+from towpath.storage.transport.grant import Grant
+from towpath.storage.transport.shared import shared_by
+
+T = TypeVar("T")
+
+log = logging.getLogger("towpath")
+
+_PAUSE = 0.2
+
+
+class Served(Protocol):
+    """The parts of a Run that this needs."""
+
+    claimed: Claimed
+    lease_duration: float
+    interruption: Interruption | None
+    has_ended: bool
+
+    @property
+    def fence(self) -> Fence: ...
+
+    @property
+    def log_fields(self) -> dict[str, object]: ...
+
+    def interrupt(self, reason: Interruption) -> bool: ...
+
+
+class Requests:
+    """Made for one use, from any thread or loop."""
+
+    __slots__ = ("_database", "_registry", "_run")
+
+    def __init__(self, run: Served, database: Database, registry: Registry) -> None:
+        self._run, self._database, self._registry = run, database, registry
+
+    def insist(
+        self,
+        start: Callable[[], Future[T]],
+        is_repeatable: bool = True,
+        check: Callable[[T], Future[T] | None] | None = None,
+    ) -> Future[T]:
+        """Sends a call again and again for as long as the database is out of reach. A call that is
+        itself too slow is given up on after two leases, since the database is renewing those.
+
+        check: is shown the reply, and may start another call in its place.
+        """
+        run, done, began = self._run, promise(), time.monotonic()
+        warn_at = began + min(run.lease_duration, 10)
+
+        def settle(sent: Future[T]) -> None:
+            nonlocal warn_at
+            if (error := sent.exception()) is None:
+                if check and (instead := check(sent.result())):
+                    instead.add_done_callback(settle)
+                else:
+                    done.set_result(sent.result())
+                return
+            now = time.monotonic()
+            is_unsure = isinstance(error, ConnectionLost | TooSlow)
+            gives_up = is_unsure and (not is_repeatable or now > began + 2 * run.lease_duration)
+            reactor = self._database.reactor
+            if (
+                gives_up
+                or run.interruption
+                or run.has_ended
+                or not isinstance(error, DatabaseUnavailable)
+            ) or not reactor.soon(reactor.loop.call_later, _PAUSE, again):
+                done.set_exception(error)
+            elif now > warn_at:
+                warn_at = now + 60
+                log.warning("%s is waiting for the database. %s", run, error, extra=run.log_fields)
+
+        def again() -> None:
+            start().add_done_callback(settle)
+
+        again()
+        return done
+
+    def execute(self, operation: Operation[T], *, urgent: bool = False) -> Future[T]:
+        database = self._database
+        return self.insist(
+            lambda: database.reactor.submit(database.execute(operation, urgent=urgent)),
+            operation.repeatable,
+        )
+
+    def record(self, record: journal.Record) -> Future[journal.Recorded]:
+        """Runs share a statement, which passes over one that is busy. That one then goes alone."""
+        shared, database = shared_by(self._database, journal.record), self._database
+        is_load = record.waits is not None and record.waits.turn is None
+        size = 100_000 if is_load else sum(map(len, record.values))  # bounds how many go at once
+
+        async def alone() -> journal.Recorded:
+            return (await database.execute(journal.record([record])))[0]
+
+        def check(reply: journal.Recorded) -> Future[journal.Recorded] | None:
+            if reply.fate == "busy":
+                return database.reactor.submit(alone())
+            if reply.fate == "stored" and any(
+                w.status == "ok" and w.kind == "step" for w in record.writes
+            ):
+                self._run.claimed.attempts = 0
+            return None
+
+        return self.insist(lambda: shared.add(record, size), check=check)
+
+    async def checkpoint(self, request: port.Checkpoint) -> list[Enqueued]:
+        fence, cursor, group = self._run.fence, request.cursor, request.group
+
+        def send(specs: list[JobSpec]) -> Awaitable[list[Enqueued]]:
+            if group is None:
+                return result_of(self.execute(produce.checkpoint(fence, cursor, specs)))
+            return result_of(self.execute(waits.add_children(fence, group, specs, cursor)))
+
+        added = await self._registry.submit(request.jobs, send)
+        self._run.claimed.attempts = 0
+        return added
+
+    async def add_children(self, name: str, jobs: list[NewJob]) -> None:
+        fence = self._run.fence
+        await self._registry.submit(
+            jobs, lambda specs: result_of(self.execute(waits.add_children(fence, name, specs)))
+        )
+
+    async def prepare(self, jobs: list[NewJob]) -> list[JobSpec]:
+        prepared: list[JobSpec] = []
+
+        async def keep(specs: list[JobSpec]) -> list[Enqueued]:
+            prepared.extend(specs)
+            return []
+
+        await self._registry.submit(jobs, keep)
+        return prepared
+
+    async def read_joined(self, request: port.ReadJoined) -> tuple[list[Any], int | None]:
+        wanted = waits.joined_page(self._run.claimed.id, request.name, request.after, request.whole)
+        page = await result_of(self.execute(wanted))
+        if request.whole:
+            return [read.job_info(text.encode()) for text in page.items], page.next
+        converters = {type: self._registry.result_type(type) for type in set(page.types)}
+        results = []
+        for type, text in zip(page.types, page.items, strict=True):
+            try:
+                results.append(values.read_result(converters[type], text))
+            except ValueError as problem:
+                raise Refused(
+                    f"The result of a job of type {type!r} {str(problem).rstrip('.')}. Make what "
+                    "that task returns fit its annotation, or read the JSON through jobs()."
+                ) from None
+        return results, page.next
+
+    async def set_progress(self, progress: str) -> None:
+        # A missed report is no reason to fail the work that it reports on.
+        with contextlib.suppress(DatabaseUnavailable):
+            await self._database.call(work.set_progress(self._run.fence, progress))
+
+    def spend(self, item: quotas.Request | quotas.Correction) -> Future[quotas.Answer]:
+        shared = shared_by(self._database, quotas.spend)
+        # A request that is granted twice only errs on the safe side. A correction would not.
+        return (
+            self.insist(lambda: shared.add(item))
+            if isinstance(item, quotas.Request)
+            else shared.add(item)
+        )
+
+    async def acquire(self, request: port.Acquire, grants: dict[int, Grant]) -> int | None:
+        run, reactor = self._run, self._database.reactor
+
+        async def attempt() -> int | None:
+            grant = Grant(
+                self._database, request.name, request.ttl, lambda: run.interrupt("lease_lost")
+            )
+            if (token := (await grant.acquire(request.limit, run.fence)).token) is not None:
+                grants[token] = grant
+                if is_abandoned or run.has_ended:
+                    grant.release()
+            return token
+
+        is_abandoned = False
+        acquired = self.insist(lambda: reactor.submit(attempt()))
+        try:
+            return await result_of(acquired)
+        except asyncio.CancelledError:
+            is_abandoned = True
+            if acquired.done() and not acquired.exception() and (token := acquired.result()):
+                grants[token].release()
+            raise
+
+    async def line_up(self, name: str, limit: int) -> None:
+        shared = shared_by(self._database, quotas.wait_for_leases)
+        request = quotas.LeaseRequest(self._run.fence, name, limit)
+        await result_of(self.insist(lambda: shared.add(request)))
+
+    async def refuse_parked(self, error: Exception) -> None:
+        """On the reactor, for a run that may have been handed in already."""
+        refusal = journal.refuse_parked(self._run.fence, f"{type(error).__name__}: {error}")
+        log.error("%s is refused: %s", self._run, error, extra=self._run.log_fields)
+        for _ in range(300):
+            with contextlib.suppress(TowpathError):
+                if await self._database.execute(refusal):
+                    return
+            await asyncio.sleep(_PAUSE)

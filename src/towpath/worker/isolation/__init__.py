@@ -1,1 +1,0 @@
-"""Running handlers in child processes."""
