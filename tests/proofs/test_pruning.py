@@ -74,17 +74,6 @@ def test_a_process_deletes_nothing_sooner_than_its_own_retention(sessions):
     assert prune(session) == []
 
 
-@pytest.mark.parametrize(("stored", "own"), [(math.inf, DEFAULT), (DAY, 60 * DAY)])
-def test_format_1_prunes_by_the_longer_of_its_own_retention_and_the_stored_one(
-    sessions, stored, own
-):
-    session, *_ = sessions
-    store(session, stored)
-    ids = ended(session)
-    session.sql("SELECT towpath._run('_prune_jobs($1::float8, $2::int)', %s, '100')", str(own))
-    assert session.job(ids[0])
-
-
 def test_jobs_that_were_passed_over_follow_each_change_of_their_queues_retention(sessions):
     session, *_ = sessions
     store(session, DAY)

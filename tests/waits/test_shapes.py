@@ -245,7 +245,7 @@ STAYERS = [
 @pytest.mark.parametrize("handler", STAYERS)
 @pytest.mark.parametrize("road", ["worker", "drain", "burst"])
 async def test_a_run_that_stays_lets_its_children_have_its_slot(queue, monkeypatch, handler, road):
-    monkeypatch.setattr(rest, "_SLOT_GRACE", 0.05)
+    monkeypatch.setattr(rest, "_BUSY_GRACE", 0.05)
     queue.register("t", handler)
     queue.register("child", lambda job: None)
     added = await queue.enqueue("t")

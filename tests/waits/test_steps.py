@@ -7,7 +7,7 @@ from decimal import Decimal
 import pydantic
 import pytest
 
-from towpath import Fatal, InvalidInput, NewJob, Step, current_job
+from towpath import Fatal, InvalidInput, NewJob, Quota, Rate, Step, current_job
 from towpath.handler import flow, journal
 from towpath.testing import StandInJob, drain
 
@@ -315,3 +315,21 @@ async def test_a_stand_in_notes_steps_children_sleeps_and_what_it_waits_for(tmp_
     inputs = await job.dependencies()
     assert (inputs.completed, inputs.dlq, list(inputs.results())) == (1, 1, [1])
     assert [each.status for each in inputs.jobs()] == ["completed", "dlq"]
+
+
+async def test_a_spend_after_a_cursor_is_not_taken_for_one_before_it(queue, work):
+    quota = Quota("q", requests=Rate(1, 3600))
+
+    @queue.register("t")
+    async def handler(job):
+        if job.cursor is None:
+            async with job.spend(quota, requests=1):
+                await work.step("submit")
+            job.move_to_delayed(0, cursor="poll")
+        async with job.spend(quota, requests=1):
+            work.do("poll")
+
+    added = await queue.enqueue("t")
+    await drain(queue)
+    assert work.done == ["submit"]
+    assert (await queue.get_job(added.id)).waiting_for == 'the quota "q"'

@@ -23,9 +23,7 @@ _MOST_OBJECTS = 500  # that a search for a timer looks at
 
 
 class Awaited(NamedTuple):
-    futures: list[
-        asyncio.Future[Any]
-    ]  # tasks, or whatever else it is blocked on; none if it can run
+    futures: list[asyncio.Future[Any]]  # whatever it is blocked on; none if it can run
     has_timer: bool  # an asyncio timeout is pending around that
     is_on_primitive: bool  # a semaphore, a lock, an event or a queue
 
@@ -94,12 +92,32 @@ def _stack(task: asyncio.Task[Any]) -> Iterator[tuple[Any, types.FrameType]]:
 
 
 def _pending(futures: list[asyncio.Future[Any]]) -> Iterator[asyncio.Future[Any]]:
-    """With the members of each `gather` in its place."""
+    """With the members of each `gather`, and what each `shield` covers, in its place."""
     for future in futures:
-        if members := getattr(future, "_children", None):
+        if members := getattr(future, "_children", None) or _shielded_by(future):
             yield from _pending(members)
         elif not future.done():
             yield future
+
+
+def _shielded_by(future: asyncio.Future[Any]) -> list[asyncio.Future[Any]]:
+    return [
+        held
+        for held in _held_by_callbacks(future, "asyncio.tasks", "shield.<locals>._outer")
+        if isinstance(held, asyncio.Future) and not held.done()
+    ]
+
+
+def _held_by_callbacks(future: asyncio.Future[Any], module: str, name: str) -> Iterator[object]:
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        cells = getattr(callback, "__closure__", None)
+        if cells and callback.__module__ == module and callback.__qualname__.startswith(name):
+            yield from gc.get_referents(*cells)
+
+
+def is_handling(task: asyncio.Task[Any], error: BaseException) -> bool:
+    """Whether it is suspended in an `except`, a `finally` or a block's exit, with this error."""
+    return any(each is error for inner, _ in _stack(task) for each in gc.get_referents(inner))
 
 
 def _holds_timer(coroutine: object, task: asyncio.Task[Any]) -> bool:
@@ -154,9 +172,6 @@ def group_of(callback: Callable[..., object]) -> tuple[object, asyncio.Task[Any]
 def threads_behind(task: asyncio.Task[Any]) -> Iterator[concurrent.futures.Future[Any]]:
     """The work in a pool's threads that the task awaits, as through `asyncio.to_thread`."""
     for future in awaited_by(task).futures:
-        for callback, _ in getattr(future, "_callbacks", None) or ():
-            for cell in getattr(callback, "__closure__", None) or ():
-                if callback.__module__ == "asyncio.futures" and isinstance(
-                    source := cell.cell_contents, concurrent.futures.Future
-                ):
-                    yield source
+        for held in _held_by_callbacks(future, "asyncio.futures", "_chain_future."):
+            if isinstance(held, concurrent.futures.Future):
+                yield held

@@ -29,7 +29,7 @@ from towpath.storage.calls.journal import Entry, Recorded
 
 _QUIET_TURNS = 4  # of the loop with no move; a result crosses a `gather` in two
 _MOST_TURNS = 1000  # for a task that never stops moving
-_HOLD = 2  # seconds that an answer waits for the job's other calls to come back
+_HOLD = 2  # seconds that a call waits for the job's other calls, or for a task's cleanup
 
 
 class Conductor(RunState):
@@ -44,6 +44,8 @@ class Conductor(RunState):
     _requests = 0  # on their way, and so keeping a task from its next step or wait
     _staging = 0  # steps that have taken a turn and are not yet in line for it
     _held_since: float | None = None
+    _unwinding_since: float | None = None
+    _look_again: asyncio.TimerHandle | None = None
 
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:
         super().__init__(port, home, is_first_run)
@@ -70,11 +72,13 @@ class Conductor(RunState):
         self.loop, self._waker, self.tasks, self._is_settling = loop, waker_of(loop), None, False
 
     def move_to(self, home: Home) -> None:
-        """What middleware has done with the job so far is not the handler's."""
+        """From middleware to the handler, or back. What the one has begun is not the other's."""
         with self.lock:
-            if home is not self.home:
+            if home is not self.home or self.has_ended:
                 self.home, self.tasks = home, None
                 self.callers.clear()
+                for scope in self.scopes:
+                    scope.task = None
             self.has_ended = False
 
     def tree(self) -> TaskTree:
@@ -232,15 +236,21 @@ class Conductor(RunState):
 
     def _act(self, on_loop: bool) -> bool:
         """Makes final the failures that new calls could have seen. Returns whether that must wait,
-        for a task that is releasing a lease or settling a spend on its way to dying of one.
+        for a task that is closing a connection or the like on its way to dying of one.
         """
         if not (self._entering and self.failures):
             return False
         calls = [call for call in self._entering if on_loop or call.task is None]
-        if on_loop and self.tasks and self._requests:
+        if on_loop and self.tasks and self.loop:
             nodes = [node for call in calls if (node := self.tasks.node_of(call.task))]
-            if self.tasks.is_unwinding_besides(nodes) and self._may_hold():
-                return True
+            if self.tasks.is_unwinding_besides(nodes):
+                self._unwinding_since = self._unwinding_since or time.monotonic()
+                if time.monotonic() < self._unwinding_since + _HOLD:
+                    if self._look_again:
+                        self._look_again.cancel()
+                    self._look_again = self.loop.call_later(0.01, self._settle_soon)
+                    return True
+            self._unwinding_since = None
         self._entering = [] if on_loop else [call for call in self._entering if call.task]
         if calls := [call for call in calls if call.entry.cancelled_after is None or call.wake]:
             self.make_final(self.failures.acted_on_by(calls, self.tasks, self.home))

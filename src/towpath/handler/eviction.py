@@ -28,8 +28,8 @@ class Eviction:
     def proceed(self) -> None:
         """Once its steps have ended, unwinds the handler and the tasks that have called the job."""
         run = self._run
-        # A step that is only in a wait would never end.
-        waiting = {each for call in run.waits for each in call.around}
+        # A step that is blocked in a call of its own would never end, since no more are answered.
+        waiting = {each for call in run.blocked if not call.outlasts_run for each in call.around}
         if run.port.interruption:
             if run.has_ended:  # until then, the worker's own cancel is on its way
                 self.evict_callers()

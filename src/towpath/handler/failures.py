@@ -24,7 +24,7 @@ class Failures:
         if step := call.step:
             step.failures += (entry,)
         if tasks and (node := tasks.node_of(call.task)):
-            tasks.fail(node, entry)
+            tasks.fail(node, entry, error)
         else:
             self._in_threads[entry] = call.thread, error
 

@@ -19,6 +19,7 @@ from towpath.handler.failures import Failures
 from towpath.handler.journal import MOST
 from towpath.handler.port import Port, Request
 from towpath.handler.state import GRACE, Home
+from towpath.handler.tasks import TaskTree
 from towpath.handler.verdict import RELEASED, Closing, Refused, RunOver
 from towpath.storage.calls.journal import Ask, Entry, Status
 
@@ -29,10 +30,12 @@ class Flow(Conductor):
     """Its methods are for any thread."""
 
     lines_left = 0  # how often a grant has taken the run out of a line
+    _handler: tuple[TaskTree | None, Home] | None = None  # where it ran, once it has ended
 
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:
         super().__init__(port, home, is_first_run)
         self.began_at = time.monotonic()
+        self._owing: set[object] = set()  # tasks, cancelled in a call that could not be
         self.pledges: dict[Entry, tuple[str, str, object]] = {}  # transaction, words and caller
 
     def check(self) -> None:
@@ -42,7 +45,7 @@ class Flow(Conductor):
             raise LeaseLost(f"This run of job {port.fence.job_id} is over, and holds no lease.")
         if port.interruption:
             self.stop(RELEASED)
-        if port.closing or (self.has_ended and self.is_left_behind()):
+        if port.closing or self._is_left_behind():
             self.unwinding.add(current_task())
             raise RunOver
 
@@ -51,11 +54,15 @@ class Flow(Conductor):
         if not call.outlasts_run:
             self.check()
 
-    def is_left_behind(self) -> bool:
-        """Whether the caller is something that the handler started. Middleware may go on."""
+    def _is_left_behind(self) -> bool:
+        """Whether the handler has ended, and the caller is something that it started."""
+        if self._handler is None:
+            return False
+        tasks, home = self._handler
         if task := current_task():
-            return self.tasks is not None and task in self.tasks.live
-        return self.home is not None and threading.current_thread() is not self.home
+            return tasks is not None and task in tasks.live
+        is_in_later_step = not self.has_ended and any(c in self.running for c in enclosing.get())
+        return not (threading.current_thread() in (home, self.home) or is_in_later_step)
 
     def stop(self, closing: Closing) -> NoReturn:
         """Closes the run, and unwinds the caller."""
@@ -67,7 +74,7 @@ class Flow(Conductor):
         self.stop(Closing("failed", error=Refused(message)))
 
     def defer(self, closing: Closing) -> NoReturn:
-        if self.has_ended and self.is_left_behind():
+        if self._is_left_behind():
             raise RunOver
         handling = (
             self.failures and not self.is_over and self.failures.final_behind(sys.exception())
@@ -85,7 +92,7 @@ class Flow(Conductor):
         """When the handler has returned or raised. Its run lasts until its steps have ended, all is
         stored, and the tasks that are still inside its calls and blocks have left them.
         """
-        self.has_ended = True
+        self.has_ended, self._handler = True, self._handler or (self.tasks, self.home)
         if self._eviction:
             self._eviction.spare_root()
         if error is not None and self.failures:
@@ -120,7 +127,7 @@ class Flow(Conductor):
         await self.until(call, lambda: self.journal.is_loaded)
 
     async def enter(self, kind: str, name: str, *, pledges: bool = False) -> Call:
-        """Begins a step or a wait. `pledges`: it may be a step whose transaction was rolled back."""
+        """Begins a step or a wait. `pledges`: it may be a step that a rollback has undone."""
         if self.port.closing and kind == "step":
             self._refuse_if_late(name)
         self.check()
@@ -142,6 +149,8 @@ class Flow(Conductor):
         if call.owes_cancel and not (entry.given or entry.cancelled_after is not None):
             self.cancelled(call, cancel := asyncio.CancelledError())
             raise cancel
+        if call.owes_cancel:
+            self._owing.add(call.task)
         return call
 
     def _take_entry(self, call: Call, kind: str, name: str, pledges: bool) -> None:
@@ -252,6 +261,7 @@ class Flow(Conductor):
                 self.check()
                 if not was_given:
                     raise
+                self._owing.add(call.task)
         with self.lock:
             self._turns.last = max(self._turns.last, entry.turn or 0)
             if not entry.given:
@@ -261,7 +271,7 @@ class Flow(Conductor):
         return value
 
     async def _cancel_again(self, call: Call) -> NoReturn:
-        """An earlier run cancelled this call, so it blocks until this run does, at the same point."""
+        """An earlier run cancelled this call, so it blocks until this run does so too."""
         entry = call.entry
         timer: asyncio.TimerHandle
 
@@ -283,7 +293,9 @@ class Flow(Conductor):
         if call.task is None:
             self.refuse(message)
         # A timer that fired early was passed over by a call that could not be cancelled.
-        if not (call.owes_cancel or call.task.cancelling()):
+        is_owed = call.task in self._owing and call.task.cancelling()
+        self._owing.discard(call.task)
+        if not is_owed:
             loop = call.task.get_loop()
             timer = loop.call_later((entry.cancelled_at or 0) + GRACE, refuse)
             try:

@@ -63,9 +63,7 @@ class Job:
         assert claimed.payload is not None
         self._claimed = claimed
         self._port = port
-        self._flow: Flow | None = (
-            None  # made on first use, so a job with no use for it pays nothing
-        )
+        self._flow: Flow | None = None  # made on first use, so that other jobs pay nothing
         self._home: Home = None
         self._has_seen_interruption = False
         self.id = claimed.id
@@ -381,7 +379,7 @@ def spend_for(
     jobs: Sequence[Job], quota: Quota | Sequence[Quota], amounts: dict[str, Amount]
 ) -> Spending:
     """One request for all the jobs, which share what it costs and wait together."""
-    account = RunAccount(flow_of(jobs[0]), [job._port for job in jobs[1:]])
+    account = RunAccount(flow_of(jobs[0]), [job._port for job in jobs[1:]], jobs[0].cursor)
     return Spending(account, quota, amounts)
 
 
@@ -410,6 +408,18 @@ def make_home(job: Job, home: Home) -> None:
     job._home = home
     if job._flow:
         job._flow.move_to(home)
+
+
+def resume_middleware(job: Job, home: Home) -> None:
+    """After its handler. If the run is not over, middleware may have steps and waits of its own."""
+    port = job._port
+    if not (port.closing or port.interruption) and (job._flow is None or job._flow.has_ended):
+        make_home(job, home)
+
+
+async def finish_middleware(job: Job, home: Home) -> None:
+    if (flow := job._flow) and flow.home is home and not flow.has_ended:
+        await flow.finish(None)
 
 
 def note_ending(job: Job, was_cancelled: bool) -> None:

@@ -95,7 +95,8 @@ class Watch(Message[Heard]):
     """Replied to once there is news of the run's waits, or another Watch has replaced it."""
 
     lines: list[waits.Line]  # those that it is in
-    stays: str | None  # why it has not parked, if it only waits and can give up its slot
+    stays: str | None  # why it has not parked, if it has no step running
+    keeps_slot: bool
     stops_clock: bool  # of its timeout
     eviction: Departure | None  # the one that it has heard of
 

@@ -16,7 +16,7 @@ from towpath.handler.verdict import PARKED
 
 log = logging.getLogger("towpath")
 
-_SLOT_GRACE = 1.0  # before a run that is still busy beside its wait gives up its slot
+_BUSY_GRACE = 1.0  # before a run that is still busy beside its wait counts as staying
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Rest:
         )
         if len(set(inside)) < len(flow.running) or is_answering:
             self._since = None
-            self._stay(None, False)
+            self._stay()
             return
         self._since = self._since or time.monotonic()
         self._park_or_stay(inside[0] if inside else None, time.monotonic() - self._since)
@@ -112,9 +112,13 @@ class Rest:
         ):
             flow.close(PARKED)
             return
-        gives_up_slot = not is_busy or lasted >= _SLOT_GRACE or self._eviction is not None
-        is_working = own.busy is not None and not (own.reaches_wait or own.locked)
-        self._stay(reason if gives_up_slot else None, gives_up_slot and not is_working)
+        if is_busy and lasted < _BUSY_GRACE and self._eviction is None:
+            self._stay()
+        else:
+            # Work needs a slot, but a join's children may need the same one.
+            is_joining = any(not c.lines and c.entry.kind == "join" for c in flow.waits)
+            is_working = own.busy is not None and not (own.reaches_wait or own.locked)
+            self._stay(reason, own.busy is not None and not is_joining, not is_working)
         if flow.loop and flow.loop.is_running() and any(call.task for call in flow.waits):
             # Nothing tells it when a task has finished with its other work.
             if self._timer:
@@ -190,14 +194,16 @@ class Rest:
             return wants_lease or self._eviction == "finished"
         return self._eviction is not None
 
-    def _stay(self, reason: str | None, stops_clock: bool) -> None:
-        if reason is None and not self._has_slot:
+    def _stay(
+        self, reason: str | None = None, keeps_slot: bool = True, stops_clock: bool = False
+    ) -> None:
+        if keeps_slot and not self._has_slot:
             self._resume()
             return
         lines = sorted({line for call in self._flow.waits for line in call.lines})
-        watch = Watch(lines, reason, stops_clock, self._eviction)
+        watch = Watch(lines, reason, keeps_slot, stops_clock, self._eviction)
         if watch != self._watch:
-            self._watch, self._has_slot = watch, reason is None
+            self._watch, self._has_slot = watch, keeps_slot
             self._flow.port.send(watch).add_done_callback(lambda sent: self._hear(watch, sent))
 
     def _hear(self, watch: Watch, sent: Future[Heard]) -> None:

@@ -45,6 +45,7 @@ class Context:
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # `held` may have shrunk
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     give_up_at: float = math.inf  # when a stopping worker interrupts what is still running
+    is_loop_ending: bool = False  # the handlers' loop has cancelled every task
     claiming: int = 0  # slots that the claim under way may fill, beyond those that it frees
     stays: Stays = field(init=False)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from types import TracebackType
@@ -15,7 +16,7 @@ from towpath.handler.calls import Scope
 from towpath.handler.flow import Flow
 from towpath.handler.port import Port, Spend
 from towpath.handler.verdict import RELEASED
-from towpath.model import checks, quota
+from towpath.model import checks, codec, quota
 from towpath.model.checks import Duration
 from towpath.model.quota import Amount, Quota
 from towpath.model.words import named, span
@@ -139,8 +140,9 @@ class RunAccount(Scope):
     _entry: Entry | None = None
     _is_booking = False
 
-    def __init__(self, flow: Flow, others: Sequence[Port] = ()) -> None:
+    def __init__(self, flow: Flow, others: Sequence[Port], cursor: object) -> None:
         self._flow = flow
+        self._cursor = cursor
         self._others = others
         self.runs = [port.fence for port in (flow.port, *others)]
 
@@ -150,15 +152,20 @@ class RunAccount(Scope):
         flow.add_scope(self)
         try:
             if not self._others:
-                self._entry = await flow.spend_entry(
-                    ", ".join(each.name for each in request.quotas)
-                )
+                self._entry = await flow.spend_entry(self._name())
             if self._entry is None or self._entry.turn is None:
                 await self._book()
         except BaseException:
             flow.remove_scope(self)
             raise
         self.open()
+
+    def _name(self) -> str:
+        """Blocks have no names, so they are counted. A cursor makes a run skip some of them."""
+        name = ", ".join(each.name for each in self._request.quotas)
+        if self._cursor is None:
+            return name
+        return f"{name} at {zlib.crc32(codec.encode('cursor', self._cursor).encode())}"
 
     async def _book(self) -> None:
         flow, request = self._flow, self._request

@@ -74,9 +74,9 @@ class Stays:
         self._tell(run, Heard())
         self._watches[run] = watch, heard
         run.set_clock(not watch.stops_clock)
-        if watch.stays and self._is_stopping:
+        if not watch.keeps_slot and self._is_stopping:
             run.interrupt("shutdown")
-        elif watch.stays and run not in self.away:
+        elif not watch.keeps_slot and run not in self.away:
             if self._is_crowded(run):
                 self._evictions[run] = "crowded"
             else:
@@ -102,7 +102,8 @@ class Stays:
     def stop(self) -> None:
         """A stopping worker hands them back at once, since their waits may last for days."""
         self._is_stopping = True
-        for run in {*self.away, *filter(self.is_resting, self._watches)}:
+        idle = [run for run, (watch, _) in self._watches.items() if not watch.keeps_slot]
+        for run in {*self.away, *idle}:
             run.interrupt("shutdown")
 
     def resume(self, run: Staying, resumed: Future[None]) -> None:

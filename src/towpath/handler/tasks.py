@@ -54,7 +54,7 @@ class TaskTree:
         self.live: dict[asyncio.Task[Any], Node] = {}  # all but the root
         self.root = Node(self)
         self.root.task = root
-        self._failing: set[Node] = set()  # a failure was raised in them, and has not ended them
+        self._failing: dict[Node, BaseException] = {}  # raised in them, and not yet their end
         self._unwatched: list[Node] = []  # they ended knowing of one, with nobody waiting
         self._causes: dict[object, Knowledge] = {}  # by TaskGroup: what its dead members knew
         self._cause: Knowledge | None = None  # of the cancellation that is being passed down
@@ -130,20 +130,21 @@ class TaskTree:
         for watcher in node.watchers:
             watcher.learn(node.knows)
         if awaiting.has_failed(task):
-            self._failing.discard(node)
+            self._failing.pop(node, None)
             if node.group and not task.cancelled():
                 self._causes[node.group] = [self._causes.get(node.group, []), node.knows]
         if not node.watchers:
             self._unwatched.append(node)
 
-    def fail(self, node: Node, entry: Entry) -> None:
+    def fail(self, node: Node, entry: Entry, error: BaseException) -> None:
         node.learn(entry)
-        self._failing.add(node)
+        self._failing[node] = error
 
     def is_unwinding_besides(self, nodes: list[Node]) -> bool:
-        """Whether another task has a failure that may yet end it."""
-        return bool(self._failing) and any(
-            not node.has_ended for node in self._failing.difference(nodes)
+        """Whether another task is cleaning up after a failure, which may yet end it."""
+        return any(
+            node not in nodes and node.task and awaiting.is_handling(node.task, error)
+            for node, error in self._failing.items()
         )
 
     def acted_on_by(self, callers: list[Node]) -> Iterator[Entry]:

@@ -20,7 +20,7 @@ def _place_of(entry: Entry) -> Place:
 
 
 class Turns:
-    """Calls leave its heaps lazily: one that no longer blocks is dropped when it comes to the top."""
+    """Calls leave its heaps lazily: one that no longer blocks is dropped at the top."""
 
     def __init__(self) -> None:
         self.last = 0  # the latest turn that has been given

@@ -106,7 +106,7 @@ class InlineWorker:
         return bool(ids) and await self._database.call(waits.hurry_waits(ids, kinds))
 
     async def _evict(self) -> None:
-        """Nothing will answer the runs that stay. One that is busy, or has a timer, takes its time."""
+        """Nothing will answer the runs that stay. One that is busy or has a timer gets time."""
         self._context.stays.evict("finished")
         await wait_for(self._context.wake, 0.05)
 

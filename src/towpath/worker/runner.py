@@ -13,7 +13,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from towpath.errors import Fatal, InvalidInput, LeaseLost
-from towpath.handler.job import Job, make_home, running_job, watch_writes
+from towpath.handler.job import (
+    Job,
+    finish_middleware,
+    make_home,
+    resume_middleware,
+    running_job,
+    watch_writes,
+)
 from towpath.handler.port import OpenTransactions
 from towpath.handler.registry import Handler
 from towpath.handler.run import Context, Run
@@ -169,9 +176,11 @@ class Runner:
         hooks = sorted(self._registry.around_run, key=lambda hook: not hook.is_async)
         make_home(job, run.task)
         async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(finish_middleware, job, run.task)
             for hook in hooks:
                 if not is_off_loop(hook, handler):
                     await hook.enter_async(stack, job)
+            stack.callback(resume_middleware, job, run.task)
             if handler.batching:
                 return await self._gathering(job.type, handler).join(run, job)
             return unwrap((await self._executor(handler).execute(handler, [job]))[0])

@@ -184,6 +184,7 @@ class Worker:
 
     def _abandon(self, context: Context, engine: Engine) -> None:
         """The loop is shutting down and has cancelled every task: no job is to blame for that."""
+        context.is_loop_ending = True
         self.request_stop(0)
         for run in context.held.copy():
             if not (task := run.task) or not task.cancelling():

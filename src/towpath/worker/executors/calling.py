@@ -11,7 +11,14 @@ from typing import Any, Protocol, cast
 
 from towpath.errors import InvalidInput
 from towpath.handler.batch import Batch, BatchFunction, running_batch
-from towpath.handler.job import Job, make_home, note_ending, running_job
+from towpath.handler.job import (
+    Job,
+    finish_middleware,
+    make_home,
+    note_ending,
+    resume_middleware,
+    running_job,
+)
 from towpath.handler.registry import Handler, Hook
 from towpath.handler.run import Run
 from towpath.handler.verdict import RELEASED, Closing, Interruption
@@ -104,13 +111,15 @@ def in_middleware(
 
 def _enter(hooks: Sequence[Hook], job: Job, stack: contextlib.ExitStack) -> None:
     running_job.set(job)
-    make_home(job, threading.current_thread())
+    make_home(job, thread := threading.current_thread())
+    stack.callback(lambda: run_blocking(finish_middleware(job, thread)))
     for hook in hooks:
         hook.enter(stack, job)
 
 
 def _leave(job: Job, stack: contextlib.ExitStack, ending: Ending) -> Any:
     running_job.set(job)
+    resume_middleware(job, threading.current_thread())
     with stack:
         if ending.error is not None:
             raise ending.error

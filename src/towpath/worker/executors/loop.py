@@ -60,5 +60,6 @@ class Cancel:
         threads = [thread for task in tasks for thread in awaiting.threads_behind(task)]
         for run in self._runs:
             run.other_threads = threads
-        if not self._task.cancelling():  # as when its loop is shutting down
+        # `cancelling` alone proves nothing: before Python 3.13, a failed TaskGroup leaves it set.
+        if not (self._runs[0].context.is_loop_ending and self._task.cancelling()):
             self._task.cancel()
