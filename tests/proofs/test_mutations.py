@@ -131,7 +131,7 @@ def test_a_forced_order_fails_without(safeguard, mutate, sessions):
         (Limits, ("_rate_room", r" \+ _oldest\.jobs", ""), "a rate was passed"),
         (Limits, ("_grant_requests", r"_window\.used \+", ""), "the quota was passed"),
         (Families, PARKING_NOTE, "hangs"),
-        (Families, ("_came_at", r"_wait\.jobs > ", "_wait.jobs - 1 > "), "too early"),
+        (Families, ("_came_at", r"_wait\.jobs > ", "least(_wait.jobs, 1) > "), "too early"),
     ],
 )
 def test_the_random_steps_fail_on_a_broken_variant(mutate, sessions, machine, mutation, symptom):

@@ -58,7 +58,7 @@ async def test_a_handler_that_works_beside_a_wait_keeps_its_slot(queue):
 
     @queue.register("t")
     async def handler(job):
-        began.append(job.id)
+        began.append(job)
         abort = asyncio.create_task(job.wait_for("abort"))
         while not downloaded.is_set():
             await asyncio.sleep(0.02)
@@ -72,7 +72,7 @@ async def test_a_handler_that_works_beside_a_wait_keeps_its_slot(queue):
 
     await until(stays)
     assert (await queue.get_job(second.id)).status == "pending"
-    assert (queue._worker._context.room(), began) == (0, [first.id])
+    assert [job._port.context.room() for job in began] == [0]
     downloaded.set()
     assert (await ended(queue, second)).status == "completed"
 
