@@ -13,6 +13,7 @@ import contextlib
 import http.client
 import itertools
 import os
+import secrets
 import socket
 import statistics
 import subprocess
@@ -29,6 +30,7 @@ TARGET_MS = 200
 TARGET_SECONDS = 10
 QUEUES = ["billing", "default", "emails", "reports", "sync"]
 SLOTS = 100
+TOKEN = secrets.token_urlsafe()
 
 # Of every 140 ended jobs, 4 are in the DLQ and 1 was cancelled.
 ENDED = """
@@ -131,7 +133,8 @@ def dashboard(url: str) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "towpath", "dashboard", "--port", str(port)]
-    with subprocess.Popen(command, env={**os.environ, "TOWPATH_DATABASE_URL": url}) as process:
+    env = {**os.environ, "TOWPATH_DATABASE_URL": url, "TOWPATH_DASHBOARD_TOKEN": TOKEN}
+    with subprocess.Popen(command, env=env) as process:
         try:
             while True:
                 if process.poll() is not None:
@@ -148,7 +151,7 @@ def fetch(port: int, path: str) -> float:
     """Milliseconds from connecting to the last byte."""
     began = time.perf_counter()
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as client:
-        client.request("GET", path)
+        client.request("GET", path, headers={"Authorization": f"Bearer {TOKEN}"})
         response = client.getresponse()
         response.read()
     if response.status != 200:

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, docs, main, lowest, oldest_postgres, newest_postgres, upgrade, slow]
+        stage: [lint, docs, main, lowest, oldest_postgres, newest_postgres, python_3_14, upgrade, slow]
     steps:
       - uses: actions/checkout@v4
         with:

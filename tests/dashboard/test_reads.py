@@ -31,8 +31,7 @@ async def test_a_flood_hides_neither_a_small_queue_nor_its_own_lane(queue):
     [newest] = await queue.get_jobs(1, queue="default", status="pending")
     assert newest.id == flood[-1].id
 
-    *short, last = await every_page(queue.get_jobs, type="rare", status="pending")
-    assert (short[0], last) == ([], old)
+    assert await every_page(queue.get_jobs, type="rare", status="pending") == [old]
 
     for budget, counted in [(30_000, (26_000, False)), (5000, (5000, True))]:
         [longest] = await core_of(queue).call(read.longest_lanes(None, budget, 1))
@@ -50,7 +49,7 @@ async def test_a_search_of_a_large_dlq_goes_on_where_it_stopped(queue, sql):
         SELECT id, now(), 'dlq', CASE WHEN id <= 4 THEN 'Rare' ELSE 'Common' END FROM dead;
         INSERT INTO towpath.tally (queue, unfinished, dlq) VALUES ('default', -15002, 15002)
     """)
-    assert await every_page(queue.get_dlq, error="Rare") == [[4, 3], [2, 1]]
+    assert await every_page(queue.get_dlq, error="Rare") == [[4, 3, 2, 1]]
 
 
 async def test_a_group_of_the_dlq_is_exactly_what_its_filter_picks(queue, sql):

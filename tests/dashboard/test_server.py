@@ -1,11 +1,13 @@
 import re
 import signal
 import socket
+import time
 
 import httpx
 import pytest
 
 from towpath import ConfigurationError, InvalidInput, Queue
+from towpath.dashboard import server
 from towpath.dashboard.server import serve, standalone_app
 
 from tests.dashboard.site import TOKEN, addresses, client_of, words
@@ -19,10 +21,12 @@ towpath.dashboard.server.serve(towpath.Queue(sys.argv[1]), port=0)
 
 def test_it_serves_on_loopback_until_interrupted(url, processes):
     process = processes.start("-c", PROGRAM, url)
-    address = until_sync(lambda: re.search(r"http://127\.0\.0\.1:\d+/", process.output()))[0]
-    with httpx.Client(trust_env=False, timeout=PATIENCE) as web:
-        assert "No queues yet" in web.get(address).text
-        assert web.get(address, headers={"Host": "other.example"}).status_code == 400
+    address = until_sync(lambda: re.search(r"http://127\.0\.0\.1:\d+/\S+", process.output()))[0]
+    with httpx.Client(trust_env=False, timeout=PATIENCE, follow_redirects=True) as web:
+        for without in (address.partition("?")[0], address[:-1]):
+            assert web.get(without).status_code == 401
+        page = web.get(address)
+        assert ("No queues yet" in page.text, page.url.query) == (True, b"")
     process.send_signal(signal.SIGINT)
     assert process.wait(PATIENCE) == 0
     assert "Traceback" not in process.output()
@@ -73,3 +77,15 @@ async def test_a_bearer_of_the_token_is_let_in(queue):
         assert (await web.get("/", headers={"Authorization": given})).status_code == status
     assert (await web.post("/pause?queue=default")).status_code == 401
     assert await queue.get_queues() == []
+
+
+async def test_a_copy_of_the_cookie_expires_too(queue, monkeypatch):
+    app = standalone_app(queue, token=TOKEN)
+    signed_in = await client_of(app).post("/sign-in", data={"token": TOKEN})
+    cookie, _, rest = signed_in.headers["set-cookie"].partition(";")
+    assert "Max-Age=43200" in rest
+    assert (await client_of(app).get("/", headers={"Cookie": cookie})).status_code == 200
+    later = time.time() + 43201
+    monkeypatch.setattr(server.time, "time", lambda: later)
+    for each in (cookie, cookie.replace("=", "=9", 1)):
+        assert (await client_of(app).get("/", headers={"Cookie": each})).status_code == 401

@@ -193,7 +193,7 @@ def test_a_snapshot_a_write_or_a_prepared_transaction_that_holds_back_vacuum(mon
 
 def test_a_replication_slot_is_aged_in_transactions():
     blocker = diagnose.VacuumBlocker("slot", "standby", None, 2_000_000)
-    [finding] = findings(diagnose.Signs([], blocker, [], None, [], [], None), [])
+    [finding] = findings(diagnose.Signs([], blocker, [], None, [], []), [])
     assert "'standby' has held back vacuum for 2,000,000 transactions" in finding.message
     assert "drop the slot" in finding.remedy
 

@@ -66,7 +66,7 @@ def test_a_debounced_job_names_the_run_that_it_follows(worker, why):
     first = worker.enqueue(dedup=dedup).id
     until_sync(worker.claim)
     second = worker.enqueue(dedup=dedup).id
-    assert why(second) == f"job {first}, which had its debounce key, has not ended"
+    assert why(second) == f"job {first}, which had its dedup key, has not ended"
 
 
 def test_a_full_lane_names_its_holders_and_the_line(worker, why):

@@ -70,14 +70,3 @@ def test_parents_that_hold_each_others_lanes_are_found(queue, worker):
 
     queue.sync.set_lane(finding.lanes[0], concurrency=2)
     assert set(worker.drain()) == set(finding.jobs)
-
-
-def test_a_sequence_that_was_left_behind_is_named_with_a_remedy_that_works(queue, worker):
-    worker.add(3)
-    worker.sql("ALTER SEQUENCE towpath.tick RESTART")
-    [finding] = queue.sync.doctor()
-    assert finding.code == "sequence_behind"
-    assert "setval('towpath.tick', N)" in finding.remedy
-    worker.sql("SELECT setval('towpath.tick', max(id) + 1000000000000) FROM towpath.job")
-    assert queue.sync.doctor() == []
-    assert queue.sync.enqueue("t").created

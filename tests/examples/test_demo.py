@@ -59,8 +59,9 @@ def test_the_demo_fails_if_a_job_is_missing(queue, url):
 
 def test_the_dashboard_shows_a_workload_until_ctrl_c(demo):
     process = demo("--dashboard", "--port", 0)
-    address = until_sync(lambda: re.search(r"http://127.0.0.1:\d+/", process.output()))[0]
-    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    address = until_sync(lambda: re.search(r"http://127.0.0.1:\d+/\S+", process.output()))[0]
+    cookies = urllib.request.HTTPCookieProcessor()
+    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({}), cookies).open
     until_sync(lambda: b"webhooks" in fetch(address).read())
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(PATIENCE) == 0

@@ -2,6 +2,7 @@ import asyncio
 import os
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import django
@@ -62,7 +63,8 @@ def test_a_task_commits_and_rolls_back_with_the_atomic_block(tasks):
             dropped = tasks.add.enqueue(2)
             transaction.set_rollback(True)
         assert tasks.add.get_result(kept.id).status == "READY"
-        assert job_of(kept) is None  # to every other connection
+        with ThreadPoolExecutor(1) as other:  # which has another connection
+            assert other.submit(job_of, kept).result() is None
         with pytest.raises(exceptions.TaskResultDoesNotExist):
             dropped.refresh()
     assert [job.id for job in tasks.queue.sync.get_jobs()] == [int(kept.id)]
@@ -148,6 +150,7 @@ def test_an_error_names_its_real_class(tasks):
         "long": tasks.Declined,
         "misleading": ValueError,
         "group": tasks.Declined,
+        "group of two": ExceptionGroup,
         "fatal": Fatal,
         "query": DataError,
     }

@@ -50,3 +50,9 @@ def test_tests_are_isolated_under_pytest_django(python, real):
     alone = ("-c", "/dev/null", "--noconftest", "--rootdir", ".", "-p", "no:cacheprovider")
     chosen = ("django_site/suite.py", "-k", "not Dashboard and not child")
     assert re.search(r"\b15 passed", python("-m", "pytest", *alone, *chosen))
+
+
+def test_jobs_join_blocks_and_drain_in_a_test_case(python, real):
+    assert "Ran 7 tests" in python(
+        "-m", "django", "test", "--noinput", "django_site.in_transaction"
+    )

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import pytest
 from opentelemetry import baggage, context
@@ -160,3 +161,21 @@ async def test_a_refused_enqueue_is_an_error(queue, spans):
     [send] = spans("send default")
     assert send.status.status_code == StatusCode.ERROR
     assert send.attributes["error.type"] == "towpath.errors.InvalidInput"
+
+
+async def test_baggage_that_does_not_fit_the_headers_fails_no_enqueue(queue, tracer):
+    token = context.attach(baggage.set_baggage("cart", "x" * 4000))
+    added = await queue.enqueue("t", headers={"own": "y" * 6000})
+    context.detach(token)
+    assert (await queue.get_job(added.id)).headers.keys() == {"own", "traceparent"}
+
+
+async def test_a_refusal_that_the_handler_swallows_fails_its_span(queue, spans):
+    @queue.register("t")
+    async def handler(job):
+        with contextlib.suppress(Exception):
+            await job.step("object", object)
+
+    await queue.enqueue("t")
+    await work(queue)
+    assert [span.status.status_code for span in spans("process default")] == [StatusCode.ERROR]

@@ -46,7 +46,7 @@ async def test_quotas_come_from_the_database(queue, registry):
     found = scrape(registry)
     assert found["towpath_quota_limit", "llm", "tokens"] == 100
     assert found["towpath_quota_used", "llm", "tokens"] == 30
-    assert found["towpath_quota_spent_total", "llm", "cents"] == 2
+    assert found["towpath_quota_spent", "llm", "cents"] == 2
     assert found["towpath_quota_waiting", "llm"] == 0
 
 

@@ -177,7 +177,9 @@ class Families(RuleBasedStateMachine):
             job.follow_dependencies()
         rows = self.operator.sql("SELECT id, type, status, payload FROM towpath.jobs")
         stored = {id: status for id, type, status, _ in rows if type == "t"}
-        assert stored == {job.id: job.status for job in self.jobs.values()}, "a waiter hangs"
+        assert stored == {job.id: job.status for job in self.jobs.values()}, (
+            "a waiter has ended too early, or hangs"
+        )
         hooks = sorted(payload["job_id"] for _, type, _, payload in rows if type == "hook")
         assert hooks == sorted(
             id for id, status in stored.items() if status in ("dlq", "cancelled")

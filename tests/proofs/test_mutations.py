@@ -71,7 +71,7 @@ MUTATIONS = {
     "a failure's token": (("_hand_in", r"token = given\.token", "true"), lost_run("fatal")),
     "a checkpoint's token": (("_fence", r"token = _token", "true"), lost_run("checkpoint")),
     "the token at commit": (
-        ("_commit_completion", r"token = _note\.token", "true"),
+        ("_commit_completion", r"token = NEW\.token", "true"),
         lost_run("complete"),
     ),
     "a lane's horizon": (

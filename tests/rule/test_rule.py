@@ -96,7 +96,8 @@ def bench(url, sql, processes, tmp_path):
 def test_random_handlers_do_what_they_would_with_waits_that_block(bench):
     for first in range(0, COUNT, ROUND):
         shapes = [Shapes(seed) for seed in range(first, min(first + ROUND, COUNT))]
-        assert bench.run(shapes, kills=2)[:1] == []
+        for faults, tree, lines in bench.run(shapes, kills=2):
+            pytest.fail("\n".join(map(str, [faults, tree, *lines])))
     print(dict(bench.counts))
     assert all(bench.counts[each] for each in ("completed", "parked", "retried", "kills"))
 

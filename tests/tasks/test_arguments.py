@@ -125,7 +125,7 @@ AS_ANNOTATED = [
     (Sequence[int], (1, 2), [1, 2]),
     (Mapping[str, Sequence[int]], {"a": (1,)}, {"a": [1]}),
     (datetime, FrozenTime(2026, 1, 1), datetime(2026, 1, 1)),
-    (datetime, REPEATED_HOUR, datetime(2026, 11, 1, 6, 30, tzinfo=UTC)),
+    (datetime, REPEATED_HOUR, REPEATED_HOUR),
 ]
 
 

@@ -137,7 +137,12 @@ def test_loading_the_plugin_loads_nothing_else():
         "print(*sorted(m for m in sys.modules if m.startswith(('towpath', 'psycopg', 'msgspec'))))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert loaded.split() == ["towpath", "towpath.testing", "towpath.testing.plugin"]
+    assert loaded.split() == [
+        "towpath",
+        "towpath.testing",
+        "towpath.testing.plugin",
+        "towpath.under_test",
+    ]
 
 
 def test_the_tests_in_the_manual_pass(project, server_url, monkeypatch):
@@ -146,4 +151,4 @@ def test_the_tests_in_the_manual_pass(project, server_url, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     uses_engine = "def test_engine(engine): engine.connect().close()"
     project.makepyfile(test_app="\n".join([*blocks, uses_engine]))
-    project.runpytest_subprocess("-o", "usefixtures=towpath_db").assert_outcomes(passed=3)
+    project.runpytest_subprocess("-o", "usefixtures=towpath_db").assert_outcomes(passed=5)

@@ -267,7 +267,7 @@ async def too_many(job):
         await job.step(f"step-{n}", int)
 
 
-def unresolvable() -> "Nowhere": ...  # noqa: F821
+def unresolvable() -> "int[str]": ...
 
 
 @pytest.mark.parametrize(

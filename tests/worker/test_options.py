@@ -1,6 +1,7 @@
 """`retry_on`, `grace`, `declare`, `imports`, and what a failed run keeps."""
 
 import asyncio
+import re
 import textwrap
 
 import psutil
@@ -70,9 +71,9 @@ async def test_a_failed_run_keeps_its_last_lines_bounded(queue, executor):
     await queue.start_worker()
     await ended(queue, added)
     [run] = await queue.history(added.id)
-    traceback, _, logged = run.traceback.partition("Last lines logged (UTC):\n")
+    traceback, _, logged = run.traceback.partition("Last lines logged:\n")
     assert "KeyError: 'at the end'" in traceback
-    assert [line.split()[4] for line in logged.splitlines()] == [str(n) for n in range(80, 100)]
+    assert re.findall(r"line (\d+) x", logged) == [str(n) for n in range(80, 100)]
     assert len(logged) < 7000
 
 

@@ -8,7 +8,7 @@ from datetime import date, timedelta
 import pytest
 
 from towpath import Fatal, InvalidInput, JobNotFound, NewJob, Queue, TowpathError, current_job
-from towpath.model.policy import default_backoff
+from towpath.model.backoff import default_backoff
 
 from tests.support import PATIENCE, ended, idle, outcomes, reaches, until
 

@@ -1,5 +1,7 @@
 """The half of a Queue that looks at jobs and steers them. It needs no handlers."""
 
+import contextlib
+import logging
 from collections.abc import Sequence
 
 from towpath.api.fleet import Fleet, SyncFleet
@@ -8,7 +10,8 @@ from towpath.api.quotas import Quotas, SyncQuotas
 from towpath.api.schedules import Schedules, SyncSchedules
 from towpath.api.waits import SyncWaits, Waits
 from towpath.diagnosis.explain import sentence
-from towpath.errors import JobNotFound
+from towpath.errors import InvalidInput, JobNotFound
+from towpath.handler.batch import jobs_in
 from towpath.handler.lease import Lease, QueueGrantor
 from towpath.handler.spending import Spending
 from towpath.model import checks
@@ -20,6 +23,13 @@ from towpath.model.records import (
 )
 from towpath.runtime.blocking import SyncBase, blocking, must_await
 from towpath.storage.calls import cancelling, diagnose, manage, read
+
+log = logging.getLogger("towpath")
+
+_WAITS_IN_JOB = (
+    "A handler that calls queue.wait keeps its worker's slot, which that job may need. Use "
+    "job.join, which gives the slot up."
+)
 
 
 def _not_found(job_id: int) -> JobNotFound:
@@ -46,7 +56,9 @@ class Client(ManyJobs, Fleet, Schedules, Waits, Quotas):
 
     async def get_job(self, job_id: int) -> JobInfo | None:
         """The job as it is now, or None if there is none with this id."""
-        return await self._core.call(read.get_job(job_id))
+        found = await self._core.enclosing()  # whose transaction may have enqueued it
+        connection = found.connection if found and not found.is_test else None
+        return await self._core.call(read.get_job(job_id), connection)
 
     async def history(self, job_id: int) -> list[RunInfo]:
         """The job's runs, oldest first."""
@@ -59,11 +71,24 @@ class Client(ManyJobs, Fleet, Schedules, Waits, Quotas):
     async def wait(self, job_id: int, timeout: Duration | None = 10) -> JobInfo:
         """The job once it has ended, in whichever way, or else TimeoutError."""
         limit = float("inf") if timeout is None else checks.duration("timeout", timeout)
+        if timeout is None and jobs_in():  # which would otherwise hang in silence
+            with contextlib.suppress(TimeoutError):
+                return await self.wait(job_id)
+            log.warning("Job %d has not ended yet. %s", job_id, _WAITS_IN_JOB)
+        is_inside = self._core.lent or await self._core.enclosing()
+        if (seen := await self.get_job(job_id) if is_inside else None) and seen.ended_at:
+            return seen
         job = read.get_job(job_id).decode(await self._core.wait(job_id, limit))
+        if job is None and seen:
+            raise InvalidInput(
+                f"Job {job_id} is in a transaction that is still open, so no worker can see it. "
+                "Wait after the commit, or in a test, call drain."
+            )
         if job is None:
             raise _not_found(job_id)
         if not job.ended_at:
-            raise TimeoutError(f"Job {job_id} is still {job.status} after {limit:g} s.")
+            hint = f" {_WAITS_IN_JOB}" if jobs_in() else ""
+            raise TimeoutError(f"Job {job_id} is still {job.status} after {limit:g} s.{hint}")
         return job
 
     @must_await
@@ -72,7 +97,7 @@ class Client(ManyJobs, Fleet, Schedules, Waits, Quotas):
 
         With `connection` this happens when that transaction commits. Until then the job may start.
         """
-        if connection is None:
+        if (connection := await self._core.joined(connection)) is None:
             return await self._core.call(manage.on_job("cancel", job_id))
         unfinished = await self._core.call(cancelling.at_commit(job_id), connection)
         if unfinished is None:

@@ -2,7 +2,7 @@
 
 import importlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -29,22 +29,33 @@ class Core(Handle):
     """A queue's connection, what its program has declared, and its worker in this process."""
 
     def __init__(self, settings: Settings, policy: Policy, imports: Sequence[str] = ()) -> None:
-        super().__init__(settings)
+        self.origin = inheritance.Origin(settings)
+        super().__init__(replace(settings, made_in=self.origin.file))
+        self._configured: list[str] = []
         self.policy = policy
         self.registry = Registry()
         self.worker: Worker | None = None
         self.imports = _check_imports(imports)
         # For a framework. What it returns is pickled, and is the first thing that a child calls.
         self.find_in_child: Callable[[], Callable[[], object]] | None = None
-        self.origin = inheritance.Origin(settings)
+        # For `eager`. It is given the connection whose transaction has the new work, if any.
+        self.after_work_added: Callable[[object], Awaitable[None]] | None = None
         self.app_module: str | None = None  # as the command line named it
         every_core.add(self)
         if inheritance.inherited:
             self.inherit()
 
+    def configure(self, url: str) -> None:
+        super().configure(url)
+        self._configured = [*(each for each in self._configured if each != url), url]
+
     def inherit(self) -> None:
-        if changes := inheritance.inherited.get(self.origin.key):
-            self.redirect(lambda settings: replace(settings, **changes))
+        if self.origin.key in inheritance.inherited:
+            self.redirect(lambda settings: self.origin.inherit(settings, self._configured))
+
+    def as_inherited(self) -> inheritance.Inherited:
+        changes = self.origin.changes(self.settings)
+        return {"number": self.origin.number, "configured": self._configured, "changes": changes}
 
     def child_setup(self) -> inheritance.ChildSetup:
         return inheritance.ChildSetup(
@@ -92,8 +103,10 @@ class Core(Handle):
 
 def redirects() -> inheritance.Redirects:
     """How the queues of this process have come to differ from what their code says."""
-    changed = ((core.origin, core.origin.changes(core.settings)) for core in list(every_core))
-    return {origin.key: changes for origin, changes in changed if changes}
+    found: inheritance.Redirects = {}
+    for core in list(every_core):
+        found.setdefault(core.origin.key, []).append(core.as_inherited())
+    return {key: made for key, made in found.items() if any(each["changes"] for each in made)}
 
 
 def _inherit(given: inheritance.Redirects) -> None:

@@ -9,8 +9,9 @@ from towpath.handler.job import Job
 from towpath.handler.registry import Batching, Executor, Handler, Hook, add_hook, is_async
 from towpath.handler.verdict import RetryOn, check_retry_on
 from towpath.model import checks
+from towpath.model.backoff import Retry
 from towpath.model.checks import Duration
-from towpath.model.options import JobOptions, Retry, given_only
+from towpath.model.options import JobOptions, given_only
 from towpath.tasks import declaring
 from towpath.tasks.calls import Call
 from towpath.tasks.task import BatchOptions, BatchTask, DeclaredTask, Producer, Task, TaskOptions

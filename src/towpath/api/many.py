@@ -9,7 +9,7 @@ from towpath.api.core import Core
 from towpath.errors import JobNotFound, WrongStatus
 from towpath.model import checks, filters
 from towpath.model.figures import TypeInfo
-from towpath.model.filters import JobFilter, Narrowing
+from towpath.model.filters import DlqFilter, JobFilter, Narrowing
 from towpath.model.records import JobInfo, Page, Status
 from towpath.runtime.blocking import blocking, must_await
 from towpath.storage import selection
@@ -42,9 +42,8 @@ class ManyJobs:
         error: str | None = None,
         **more: Unpack[Narrowing],
     ) -> Page[JobInfo]:
-        """Newest first. By queue, type, status, lane and error alone, each call's search is
-        bounded, so a page can be short and have a `next`. With any other field it reads on until
-        the page is full, which for a rare match means reading every job.
+        """Newest first. It reads on until the page is full, which for a rare match means reading
+        every job.
         """
         only = {"queue": queue, "type": type, "status": status, "lane": lane, "error": error}
         return await self._list(read.get_jobs, {**only, **more}, limit, after)
@@ -71,10 +70,7 @@ class ManyJobs:
         limit: int,
         after: str | None,
     ) -> Page[JobInfo]:
-        only = filters.stored(given)
-        if filters.SEARCHING.isdisjoint(only):
-            return await self._core.call(listing(only, limit, after))
-        search = functools.partial(listing, only)
+        search = functools.partial(listing, filters.stored(given))
         return await selection.fill_page(self._core.call, search, limit, after)
 
     async def count_jobs(self, **only: Unpack[JobFilter]) -> int:
@@ -128,32 +124,14 @@ class ManyJobs:
         return await self._change("cancel", only)
 
     @must_await
-    async def replay_all(
-        self,
-        *,
-        queue: str | None = None,
-        type: str | None = None,
-        lane: str | None = None,
-        error: str | None = None,
-        **more: Unpack[Narrowing],
-    ) -> int:
+    async def replay_all(self, **only: Unpack[DlqFilter]) -> int:
         """Replays the jobs that `get_dlq` lists for this filter, oldest first. Returns how many."""
-        only = {"queue": queue, "type": type, "lane": lane, "error": error}
-        return await self._change("replay", {**only, **more})
+        return await self._change("replay", only)
 
     @must_await
-    async def purge_all(
-        self,
-        *,
-        queue: str | None = None,
-        type: str | None = None,
-        lane: str | None = None,
-        error: str | None = None,
-        **more: Unpack[Narrowing],
-    ) -> int:
+    async def purge_all(self, **only: Unpack[DlqFilter]) -> int:
         """Deletes the jobs that `get_dlq` lists for this filter. Returns how many."""
-        only = {"queue": queue, "type": type, "lane": lane, "error": error}
-        return await self._change("purge", {**only, **more})
+        return await self._change("purge", only)
 
     async def _change(
         self, action: Action, given: Mapping[str, Any], changes: Changes | None = None

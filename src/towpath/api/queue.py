@@ -10,16 +10,10 @@ from towpath.api.core import Core
 from towpath.api.declarations import Declarations
 from towpath.errors import InvalidInput
 from towpath.model import checks
+from towpath.model.backoff import Retry, check_retry, default_backoff
 from towpath.model.checks import Duration
-from towpath.model.options import (
-    JobOptions,
-    NewJob,
-    Retry,
-    check_retry,
-    hook_type,
-    job_list,
-)
-from towpath.model.policy import Policy, WorkerOptions, default_backoff
+from towpath.model.options import JobOptions, NewJob, hook_type, job_list
+from towpath.model.policy import Policy, WorkerOptions
 from towpath.model.records import Enqueued
 from towpath.model.recurrence import CatchUp, Recurrence
 from towpath.runtime.blocking import blocking, must_await, run_blocking
@@ -36,14 +30,14 @@ class Queue(Declarations):
     """Connects on first use, so it can live at module level. Any thread, loop or fork may use it.
 
     Args:
-        database_url: By default `TOWPATH_DATABASE_URL`, or failing all else an embedded server.
+        database_url: By default `TOWPATH_DATABASE_URL`. `"embedded"` is a private server.
         schema: The PostgreSQL schema, which towpath needs to itself.
-        migrate: Whether first use installs or upgrades that schema.
+        migrate: Whether first use installs that schema, or upgrades it if that stops nobody.
         retry: The wait before another attempt, as a duration or a function of the failed attempt
             and, if it takes a second argument, of the exception.
         retention: How long completed and cancelled jobs are kept. None keeps them for good.
         unhandled_timeout: How long a job may find no worker with its handler before the DLQ.
-        pool_size: The most connections for enqueueing and reading. A worker has up to four more.
+        pool_size: The most connections for enqueueing and reading. A worker has up to five more.
         database_timeout: The deadline for each call to the database.
         password: A function that is called for each new connection, for tokens that expire.
         imports: Modules that workers, schedulers and child processes import, and producers do not.
@@ -65,6 +59,8 @@ class Queue(Declarations):
         imports: Sequence[str] = (),
         on_failure: str | Task[..., Any] | None = None,
     ) -> None:
+        address = Settings(database_url, "", False, 0, 0)
+        del database_url  # an error tracker would report it with any error below
         check_retry(retry)
         if password is not None and not callable(password):
             # Not checks.refuse, which would show the value.
@@ -77,8 +73,8 @@ class Queue(Declarations):
             retention_given=retention is not _DEFAULT_RETENTION,
             unhandled_timeout=checks.duration("unhandled_timeout", unhandled_timeout),
         )
-        settings = Settings(
-            url=database_url,
+        settings = replace(
+            address,
             schema=check_name(schema),
             migrate=checks.flag("migrate", migrate),
             pool_size=checks.integer("pool_size", pool_size, 1),
@@ -117,9 +113,12 @@ class Queue(Declarations):
         return await self._submit(listed, connection) if listed else []
 
     async def _submit(self, jobs: list[NewJob], connection: object) -> list[Enqueued]:
-        return await self._core.registry.submit(
-            jobs, lambda specs: self._core.enqueue(specs, connection)
-        )
+        core = self._core
+        connection = await core.joined(connection)
+        added = await core.registry.submit(jobs, lambda specs: core.enqueue(specs, connection))
+        if core.after_work_added:
+            await core.after_work_added(connection)
+        return added
 
     @must_await
     async def schedule(

@@ -1,6 +1,7 @@
 """A process that does the workers' background duties, and runs no jobs."""
 
 import asyncio
+import logging
 from typing import Self
 
 from towpath.api.core import core_of
@@ -11,6 +12,8 @@ from towpath.model.checks import Duration
 from towpath.runtime.blocking import SyncBase, blocking, must_await, result_of
 from towpath.storage.transport.outage import Outage, once_admitted
 from towpath.worker.duties import Duties
+
+log = logging.getLogger("towpath")
 
 
 class Scheduler:
@@ -26,6 +29,7 @@ class Scheduler:
         self._queue = queue or queue_without_app()
         self._owns_queue = queue is None
         self._task: asyncio.Task[None] | None = None
+        self._failure: Exception | None = None
 
     @property
     def sync(self) -> "SyncScheduler":
@@ -64,7 +68,15 @@ class Scheduler:
 
     async def _start(self, duties: Duties, outage: Outage) -> None:
         await once_admitted(duties.begin, outage)
-        self._task = self._reactor.spawn(self._run(duties))
+        self._task = task = self._reactor.spawn(self._run(duties))
+
+        def give_up() -> None:
+            if not (task.done() or task.cancelling()):
+                self._failure = outage.fatal
+                log.error("The scheduler has stopped. %s", outage.fatal)
+                task.cancel()
+
+        outage.on_fatal = give_up
 
     async def _run(self, duties: Duties) -> None:
         """A method, so that a scheduler which nobody refers to is not collected with its queue."""
@@ -73,6 +85,11 @@ class Scheduler:
     async def _stop(self, task: asyncio.Task[None]) -> None:
         task.cancel()
         await asyncio.wait([task])
+
+
+def has_failed(scheduler: Scheduler) -> bool:
+    """It has stopped by itself, and has logged why."""
+    return scheduler._failure is not None
 
 
 class SyncScheduler(SyncBase[Scheduler]):

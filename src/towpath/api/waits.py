@@ -20,7 +20,12 @@ class Waits:
         Returns whether this event is the one that counts: the first of its name, and not after
         that wait has timed out. Raises WrongStatus if the job has ended.
         """
-        return await self._core.call(waits.send_event(job_id, name, value), connection)
+        core = self._core
+        connection = await core.joined(connection)
+        is_first = await core.call(waits.send_event(job_id, name, value), connection)
+        if core.after_work_added:
+            await core.after_work_added(connection)
+        return is_first
 
     async def get_family(self, job_id: int) -> Family:
         """Counts the job and its descendants by status. It reads each of them."""

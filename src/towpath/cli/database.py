@@ -19,8 +19,7 @@ def database_options(command: Callback) -> Callback:
     url = click.option(
         "--database-url",
         metavar="URL",
-        help="The database. Default: TOWPATH_DATABASE_URL, DATABASE_URL, .env, PG*, or else an "
-        "embedded one.",
+        help="The database, or `embedded`. Default: TOWPATH_DATABASE_URL, DATABASE_URL or PG*.",
     )
     schema = click.option("--schema", metavar="NAME", help="Its schema. Default: towpath.")
     return url(schema(command))
@@ -31,13 +30,15 @@ def find_queue(app: str | None, database_url: str | None, schema: str | None) ->
     from towpath.api.queue import queue_without_app
     from towpath.cli import app as apps
     from towpath.model.options import given_only
+    from towpath.storage.locate.location import EMBEDDED
     from towpath.storage.locate.url import parse_url
     from towpath.storage.schema.script import check_name
 
     if schema is not None:
         check_name(schema)
     if database_url is not None:
-        parse_url(database_url, "--database-url")
+        if database_url.strip() != EMBEDDED:
+            parse_url(database_url, "--database-url")
         # So that the app's other queues, and its child processes, agree.
         os.environ["TOWPATH_DATABASE_URL"] = database_url
     if app is not None:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 )
 @click.option("--allow-failures", is_flag=True, help="With --after: however they end.")
 @click.option("--on-failure", metavar="TYPE", help="Enqueue this if it ends without completing.")
-@click.option("--max-attempts", type=int, help="Runs in all. Default: 3.")
+@click.option("--max-attempts", type=int, help="Runs in all. Default: the task's, or 3.")
 @click.option("--timeout", type=DURATION, help="For each run.")
 @click.option("--lease-duration", type=DURATION, help="Default: the worker's.")
 @click.option("--header", "headers", type=HEADER, multiple=True, help="Repeat it for more.")

@@ -61,6 +61,7 @@ class PayloadFile:
     def __iter__(self) -> Iterator[Any]:
         is_one_array = self._is_one_array()
         window = Window(self._file)
+        self._refuse_csv(window.peek())
         if is_one_array:
             yield from self._array(window)
             if window.peek():
@@ -77,6 +78,18 @@ class PayloadFile:
                     "there is more after the record. Give each record a line of its own with no "
                     "comma, or make them one JSON array.",
                 )
+
+    def _refuse_csv(self, first: str) -> None:
+        """One column of quoted text is valid JSON Lines, whose first job would be the header."""
+        name = self._name.lower()
+        is_named_json = name.endswith((".json", ".jsonl", ".ndjson"))
+        if (name.endswith((".csv", ".tsv")) and first not in "[{") or (
+            first == '"' and not is_named_json
+        ):
+            raise InvalidInput(
+                f"{self._name} looks like CSV, so nothing was enqueued. Give JSON Lines or a JSON "
+                "array. If it is JSON Lines of bare strings, name the file .jsonl."
+            )
 
     def _is_one_array(self) -> bool:
         """Not if it has an array on each line."""

@@ -19,7 +19,7 @@ import click
 from towpath.api import inheritance
 from towpath.api.core import core_of
 from towpath.api.queue import Queue
-from towpath.api.scheduler import Scheduler
+from towpath.api.scheduler import Scheduler, has_failed
 from towpath.errors import TowpathError
 from towpath.model.policy import WorkerOptions
 from towpath.runtime import reporting
@@ -35,7 +35,7 @@ _THREADS_GRACE = 5  # for threads that handlers have left behind
 
 def pass_on_settings(queue: Queue) -> None:
     core = core_of(queue)
-    inheritance.export({core.origin.key: core.origin.changes(core.settings)})
+    inheritance.export({core.origin.key: [core.as_inherited()]})
 
 
 def run_worker(
@@ -63,6 +63,8 @@ def run_worker(
     try:
         escapes.run_to_end(loop, worker.run(shutdown_timeout))
     except TowpathError:
+        if worker.started.done() and not worker.started.exception():  # it has logged why
+            raise click.exceptions.Exit(1) from None
         raise
     except Exception:
         log.exception("The worker could not run")
@@ -123,7 +125,8 @@ def run_scheduler(scheduler: Scheduler) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         scheduler.sync.start()
         log.info("The scheduler is running")
-        while True:
+        while not has_failed(scheduler):
             time.sleep(0.25)  # a signal that another thread took wakes nobody
+        raise click.exceptions.Exit(1)
     scheduler.sync.stop()
     log.info("The scheduler has stopped")

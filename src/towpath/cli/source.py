@@ -14,12 +14,23 @@ from towpath.model.options import BATCH_BYTES
 
 CHUNK = 256 * 1024
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files that were joined keep their byte order marks
+_FORMATS = {  # by how they begin
+    b"\x1f\x8b": "compressed with gzip",
+    b"BZh": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PK\x03\x04": "a ZIP archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"PAR1": "a Parquet file",
+}
 
 
 @contextlib.contextmanager
 def spooled(file: BinaryIO, name: str) -> Iterator[TextIO]:
     """The text in a temporary file, which unlike a pipe can be read twice and cannot change."""
     data = file.read(CHUNK)
+    if format := next((each for start, each in _FORMATS.items() if data.startswith(start)), None):
+        raise InvalidInput(f"{name} is {format}. Give JSON Lines or a JSON array, as plain text.")
     decoder = io.IncrementalNewlineDecoder(
         codecs.getincrementaldecoder(json.detect_encoding(data))(), translate=True
     )

@@ -58,7 +58,7 @@ def check_host(request: Request, names: list[str]) -> None:
         400,
         "Unknown host",
         f"This dashboard does not answer to {checks.show(header)}. If the name is yours, list it "
-        "in create_app's `hosts`, or give `towpath dashboard` a token.",
+        "in create_app's `hosts`.",
     )
 
 

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from towpath.dashboard import filters, formats
 from towpath.dashboard.pages import ROWS, explain, queue_names
 from towpath.dashboard.visit import Refusal, Visit
-from towpath.model.filters import SEARCHING, stored, why_none
+from towpath.model.filters import Narrowing, stored, why_none
 from towpath.model.records import STATUSES, JobInfo, Page
 from towpath.storage import relatives, selection
 from towpath.storage.calls import read, types
@@ -103,7 +103,7 @@ async def _tidy(visit: Visit, listing: Listing) -> Response:
 
 async def _find(visit: Visit, listing: Listing, given: dict[str, Any], rows: int) -> Page[JobInfo]:
     only = stored(given)
-    patience = 0 if SEARCHING.isdisjoint(only) else _SEARCH_SECONDS
+    patience = _SEARCH_SECONDS if only.keys() & Narrowing.__annotations__ else 0
     search = partial(listing, only, brief=True)
     return await selection.fill_page(visit.read, search, rows, visit.get("after"), patience)
 

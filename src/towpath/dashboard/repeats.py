@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import threading
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
@@ -11,6 +10,7 @@ from starlette.responses import Response
 
 from towpath.dashboard.visit import LARGE_FORM, Visit
 from towpath.runtime.blocking import promise
+from towpath.runtime.clock import monotonic
 
 _KEPT = 10  # seconds
 
@@ -32,7 +32,7 @@ class Repeats:
         key = hashlib.sha256(request.encode(errors="backslashreplace")).digest()
         mine: Future[Response | None] = promise()
         with self._lock:
-            now = time.monotonic()
+            now = monotonic()
             for old in [old for old, at in self._forget_at.items() if at < now]:
                 del self._answers[old], self._forget_at[old]
             first = self._answers.setdefault(key, mine)
@@ -44,5 +44,5 @@ class Repeats:
             return answer
         finally:
             with self._lock:
-                self._forget_at[key] = time.monotonic() + (_KEPT if answer else 0)
+                self._forget_at[key] = monotonic() + (_KEPT if answer else 0)
             mine.set_result(answer)

@@ -4,8 +4,10 @@ import contextlib
 import hmac
 import ipaddress
 import logging
+import secrets
 import socket
 import sys
+import time
 
 import uvicorn
 from starlette.requests import Request
@@ -19,6 +21,7 @@ from towpath.errors import ConfigurationError, InvalidInput
 from towpath.model import checks
 
 SHORTEST_TOKEN = 16
+SIGN_IN_LASTS = 12 * 3600
 _MAKE_ONE = 'Make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
 
 
@@ -32,13 +35,16 @@ def serve(
 ) -> None:
     """Prints its address, and serves until SIGINT or SIGTERM. Port 0 takes any free port.
 
-    An address other than loopback needs a token, which visitors then sign in with.
+    Visitors sign in with the token. With none it makes one, which the printed address has, and
+    listens only on loopback.
     """
-    app = standalone_app(queue, token=token, read_only=read_only)
+    made = secrets.token_urlsafe(24)
+    app = standalone_app(queue, token=made if token is None else token, read_only=read_only)
     with _listen(host, port, anywhere=token is not None) as listener:
         address, port = listener.getsockname()[:2]
         shown = f"[{address}]" if ":" in address else address
-        print(f"The dashboard is at http://{shown}:{port}/", file=sys.stderr, flush=True)
+        query = f"?token={made}" if token is None else ""
+        print(f"The dashboard is at http://{shown}:{port}/{query}", file=sys.stderr, flush=True)
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -71,9 +77,7 @@ def _listen(host: str, port: int, anywhere: bool) -> socket.socket:
         ) from None
 
 
-def standalone_app(queue: Client, *, token: str | None, read_only: bool = False) -> ASGIApp:
-    if token is None:
-        return create_app(queue, authorize=lambda request: True, read_only=read_only)
+def standalone_app(queue: Client, *, token: str, read_only: bool = False) -> ASGIApp:
     # Any name will do: a site that rebinds its own to this server has neither token nor cookie.
     return create_app(queue, authorize=_Gate(queue, token).admit, read_only=read_only, hosts=["*"])
 
@@ -88,7 +92,6 @@ class _Gate:
             )
         self._queue = queue
         self._token = token
-        self._pass = hmac.new(_bytes(token), b"signed in", "sha256").hexdigest()
         # Cookies ignore ports, so two dashboards on one host need two names.
         self._cookie = "towpath-" + hmac.new(_bytes(token), b"cookie", "sha256").hexdigest()[:4]
 
@@ -97,10 +100,9 @@ class _Gate:
         if visit.is_change and visit.path == "/sign-in":
             if not _same((await visit.form()).get("token", "").strip(), self._token):
                 return self._ask(visit, wrong=True)
-            response = RedirectResponse(visit.url(visit.back), 303)
-            secure = request.url.scheme == "https"
-            response.set_cookie(self._cookie, self._pass, httponly=True, secure=secure)
-            return response
+            return self._sign_in(request, visit.url(visit.back))
+        if not visit.is_change and _same(visit.get("token") or "", self._token):
+            return self._sign_in(request, visit.url("/"))  # which takes it out of the address
         if visit.is_change and visit.path == "/sign-out":
             signed_out = visit.done("left", "You are signed out.", to="/")
             signed_out.delete_cookie(self._cookie)
@@ -108,10 +110,27 @@ class _Gate:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and _same(bearer, self._token):
             return True
-        request.scope["towpath.signed_in"] = _same(
-            request.cookies.get(self._cookie, ""), self._pass
+        given = request.cookies.get(self._cookie, "")
+        until = given.partition(".")[0]
+        is_signed_in = _same(given, self._pass(until)) and time.time() < int(until)
+        request.scope["towpath.signed_in"] = is_signed_in
+        return is_signed_in or self._ask(visit, False)
+
+    def _pass(self, until: str) -> str:
+        """It is signed with its end, so a copy of the cookie stops working then too."""
+        signature = hmac.new(_bytes(self._token), _bytes(f"signed in until {until}"), "sha256")
+        return f"{until}.{signature.hexdigest()}"
+
+    def _sign_in(self, request: Request, to: str) -> Response:
+        response = RedirectResponse(to, 303)
+        response.set_cookie(
+            self._cookie,
+            self._pass(str(int(time.time() + SIGN_IN_LASTS))),
+            max_age=SIGN_IN_LASTS,
+            httponly=True,
+            secure=request.url.scheme == "https",
         )
-        return request.scope["towpath.signed_in"] or self._ask(visit, False)
+        return response
 
     def _ask(self, visit: Visit, wrong: bool) -> Response:
         if visit.is_change and visit.is_browser:  # so that Back does not lead to a POST

@@ -11,6 +11,7 @@ from rich.status import Status
 from towpath import JobInfo, NewJob, Ordering, RunInfo
 from towpath.demo.stage import DemoFailed, Stage, open_stage
 from towpath.model import words
+from towpath.runtime.clock import monotonic
 
 T = TypeVar("T")
 
@@ -213,9 +214,9 @@ class Tour:
         return self._until(f"job {id} ends", history_at_the_end)
 
     def _until(self, what: str, look: Callable[[], T]) -> T:
-        give_up_at = time.monotonic() + _PATIENCE
+        give_up_at = monotonic() + _PATIENCE
         while not (found := look()):
-            _expect(time.monotonic() < give_up_at, f"{what} within {_PATIENCE} s")
+            _expect(monotonic() < give_up_at, f"{what} within {_PATIENCE} s")
             self._stage.check_workers()
             stats = self._queue.stats()
             self._status.update(

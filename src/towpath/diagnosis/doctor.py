@@ -26,15 +26,6 @@ def findings(signs: Signs, breaches: list[str]) -> list[Finding]:
 
 
 def _of_stuck_work(signs: Signs) -> Iterator[Finding]:
-    if schema := signs.sequence_behind:
-        yield Finding(
-            "sequence_behind",
-            "A sequence is behind the ids that are stored, as after a move by logical replication, "
-            'so enqueues and workers fail with "duplicate key".',
-            f"Stop the workers, and run SELECT setval('{schema}.tick', N), where N is last_value "
-            "of that sequence on the old server, or failing that the largest job id plus 10^12. "
-            f"Then run SELECT setval('{schema}.worker_id', max(id)) FROM {schema}.worker.",
-        )
     if cycle := signs.deadlock:
         yield Finding(
             "endless_wait",

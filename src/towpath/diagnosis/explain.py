@@ -79,7 +79,9 @@ def _trouble(job: JobFacts) -> str:
 
 def _time(job: JobFacts) -> Iterator[str]:
     if job.follows is not None:
-        yield f"job {job.follows}, which had its debounce key, has not ended"
+        yield f"job {job.follows}, which had its dedup key, has not ended"
+    elif job.is_held:
+        yield "a transaction that has enqueued a duplicate of it is still open"
     # The time of a job that was passed on is only when to give up on it.
     elif job.due_in is not None and job.due_in > 0 and not job.unhandled:
         if job.status == "retrying":

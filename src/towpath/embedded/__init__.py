@@ -1,6 +1,6 @@
-"""A private PostgreSQL server, for when no database is configured."""
+"""A private PostgreSQL server, for development and tests."""
 
 from towpath.embedded.binaries import find_binaries
-from towpath.embedded.server import EmbeddedServer, default_directory, throwaway
+from towpath.embedded.server import EmbeddedServer, throwaway
 
-__all__ = ["EmbeddedServer", "default_directory", "find_binaries", "throwaway"]
+__all__ = ["EmbeddedServer", "find_binaries", "throwaway"]

@@ -28,6 +28,8 @@ from typing import Any, NamedTuple
 
 with contextlib.suppress(ImportError):  # Windows never runs this, but does import it.
     import fcntl
+    import grp
+    import pwd
 
 PORT = 5432  # Only a part of the socket's name.
 DATA = "postgres/data"
@@ -159,12 +161,11 @@ class Keeper:
         self.runtime = self._make_runtime()
         sockets = self.runtime / "socket"
         sockets.mkdir(mode=0o700)
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+        is_root = os.geteuid() == 0  # PostgreSQL refuses to run as that.
+        if is_root:
             if home.stat().st_uid == 0:
                 os.chown(home, _NOBODY, _NOBODY, follow_symlinks=False)
-            owner = home.stat()
-            os.chown(sockets, owner.st_uid, owner.st_gid)
-            self.account = {"user": owner.st_uid, "group": owner.st_gid, "extra_groups": []}
+            self._act_as_owner_of(home)
             if not self._reaches(self.binaries / "postgres"):
                 self.binaries = _copy_binaries(self.binaries, self.runtime / "programs")
 
@@ -189,6 +190,14 @@ class Keeper:
             (home / "unfinished").rename(home / "data")
             os.fsync(door)
 
+        if is_root:
+            # Only initdb needs a user that has a name. Any daemon may be running as `nobody`.
+            if (home.stat().st_uid, self.directory.stat().st_uid) == (_NOBODY, 0):
+                _give_away(home, _unused_id())
+                self._act_as_owner_of(home)
+            os.chown(sockets, self.account["user"], self.account["group"])
+            options |= self.account
+
         # We hold server.lock, so a server of ours that left this file is dead. PostgreSQL would
         # believe otherwise if its process id has been reused, as is usual in a container.
         stale = Postmaster.read(self.directory)
@@ -204,6 +213,10 @@ class Keeper:
         for name, value in settings.items():
             postgres += ["-c", f"{name}={value}"]
         return subprocess.Popen(postgres, **options)
+
+    def _act_as_owner_of(self, folder: Path) -> None:
+        owner = folder.stat()
+        self.account = {"user": owner.st_uid, "group": owner.st_gid, "extra_groups": []}
 
     def _make_runtime(self) -> Path:
         # Not $TMPDIR by choice: a socket's path holds about 100 bytes. The name is the same at
@@ -228,6 +241,20 @@ class Keeper:
     def _reaches(self, path: Path) -> bool:
         test = ["/bin/sh", "-c", 'test -x "$0"', str(path)]
         return not self.account or subprocess.call(test, **self.account) == 0
+
+
+def _unused_id() -> int:
+    """From a range that neither Debian nor systemd gives out, and that a container has."""
+    used = {user.pw_uid for user in pwd.getpwall()} | {group.gr_gid for group in grp.getgrall()}
+    return next(number for number in range(61183, 60577, -1) if number not in used)
+
+
+def _give_away(home: Path, owner: int) -> None:
+    """The folder itself goes last, so that a start after a crash finishes the job."""
+    for _, folders, files, parent in os.fwalk(home, topdown=False):
+        for name in folders + files:
+            os.chown(name, owner, owner, dir_fd=parent, follow_symlinks=False)
+    os.chown(home, owner, owner, follow_symlinks=False)
 
 
 def _copy_binaries(binaries: Path, target: Path) -> Path:

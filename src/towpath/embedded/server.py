@@ -1,10 +1,8 @@
 """A user's side of the embedded server. keeper.py is the other side, and explains the locks."""
 
 import contextlib
-import hashlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +17,7 @@ from towpath.embedded.binaries import find_binaries
 from towpath.embedded.keeper import Postmaster, open_lock, opened_lock, try_lock
 from towpath.errors import ConfigurationError
 
-with contextlib.suppress(ImportError):  # on Windows, `_require_posix` says what is missing
+with contextlib.suppress(ImportError):  # on Windows, `require_posix` says what is missing
     import fcntl
 
 _FIXED_SETTINGS = {"listen_addresses", "port", "unix_socket_directories"}
@@ -37,7 +35,7 @@ class EmbeddedServer:
     _keeps_data = True
 
     def __init__(self, directory: Path, *, settings: Mapping[str, str] | None = None) -> None:
-        _require_posix()
+        require_posix()
         self.directory = Path(os.path.realpath(directory))
         self._settings = dict(settings or {})
         self._hold: int | None = None
@@ -188,7 +186,7 @@ class _ThrowawayServer(EmbeddedServer):
 @contextlib.contextmanager
 def throwaway(settings: Mapping[str, str] | None = None) -> Iterator[str]:
     """The URL of a fresh server, whose data is removed when it stops."""
-    _require_posix()
+    require_posix()
     directory = Path(tempfile.mkdtemp(prefix="towpath-"))
     try:
         if os.geteuid() == 0:
@@ -204,27 +202,7 @@ def throwaway(settings: Mapping[str, str] | None = None) -> Iterator[str]:
         server.stop()
 
 
-def default_directory() -> Path:
-    """Where the data lives: TOWPATH_DATA_DIR, or a folder that belongs to the working directory."""
-    _require_posix()
-    chosen = os.environ.get("TOWPATH_DATA_DIR")
-    if chosen is not None:
-        if not chosen.strip():
-            raise ConfigurationError(
-                "TOWPATH_DATA_DIR is set but empty. Name a folder or unset it."
-            )
-        return Path(os.path.abspath(os.path.expanduser(chosen)))
-    shared = os.environ.get("XDG_DATA_HOME", "")
-    if os.geteuid() == 0:
-        shared = "/var/lib"  # The server's user cannot enter root's home.
-    elif not os.path.isabs(shared):
-        shared = os.path.expanduser("~/.local/share")
-    project = Path.cwd()
-    name = re.sub(r"[^A-Za-z0-9_.]+", "-", project.name)[:40].strip("-.") or "project"
-    return Path(shared, "towpath", f"{name}-{hashlib.sha256(bytes(project)).hexdigest()[:12]}")
-
-
-def _require_posix() -> None:
+def require_posix() -> None:
     if "fcntl" not in globals():
         raise ConfigurationError(
             "The embedded database needs Linux or macOS, or WSL on Windows. Set "

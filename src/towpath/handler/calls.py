@@ -27,6 +27,7 @@ class Call:
     is_called = False  # its turn in one of those lines has come
     pin: str | None = None  # why the run must not park in it
     is_cut_off = False
+    is_second = False  # of its name, which is in order only if the first was rolled back
     failures: tuple[Entry, ...] = ()  # of the calls that its step's function made
 
     def __init__(self, task: asyncio.Task[Any] | None) -> None:

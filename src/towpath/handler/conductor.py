@@ -7,7 +7,6 @@ threads are served as soon as they can be.
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -24,6 +23,7 @@ from towpath.handler.tasks import TaskTree
 from towpath.handler.turns import Turns
 from towpath.handler.verdict import RELEASED, Closing
 from towpath.runtime.blocking import is_blocking, promise, result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import Waker, waker_of
 from towpath.storage.calls.journal import Entry, Recorded
 
@@ -52,6 +52,7 @@ class Conductor(RunState):
         self._gated: dict[Call, None] = {}  # the blocked calls that have a condition
         self._asking: dict[Entry, Call] = {}  # those whose entries have no turn yet
         self._entering: list[Call] = []  # they may be acting on a failure
+        self._loading: list[Call] = []  # they are waiting for the journal
         self._turns = Turns()
 
     def new_call(self) -> Call:
@@ -202,7 +203,11 @@ class Conductor(RunState):
                 return
             is_held = self._act(on_loop=True)
             self._flush()
-            if call := self._turns.next():
+            if self._loading and self.journal.is_loaded:  # they may have the earliest turns
+                loading, self._loading = self._loading, []
+                self._let_on(loading)
+                self.changed()
+            elif call := self._turns.next():
                 self._give(call)
             elif not self._let_on(
                 [c for c in self._gated if not (is_held and c in self._entering)]
@@ -244,8 +249,8 @@ class Conductor(RunState):
         if on_loop and self.tasks and self.loop:
             nodes = [node for call in calls if (node := self.tasks.node_of(call.task))]
             if self.tasks.is_unwinding_besides(nodes):
-                self._unwinding_since = self._unwinding_since or time.monotonic()
-                if time.monotonic() < self._unwinding_since + _HOLD:
+                self._unwinding_since = self._unwinding_since or monotonic()
+                if monotonic() < self._unwinding_since + _HOLD:
                     if self._look_again:
                         self._look_again.cancel()
                     self._look_again = self.loop.call_later(0.01, self._settle_soon)
@@ -275,9 +280,9 @@ class Conductor(RunState):
     def _may_hold(self) -> bool:
         """Once a hold has run out, as beside a task that never stops calling, there are no more."""
         if self._held_since is None and self.loop:
-            self._held_since = time.monotonic()
+            self._held_since = monotonic()
             self.loop.call_later(_HOLD, self._settle_soon)
-        elif self._held_since and time.monotonic() - self._held_since >= _HOLD:
+        elif self._held_since and monotonic() - self._held_since >= _HOLD:
             self._held_since = 0
         return bool(self._held_since)
 

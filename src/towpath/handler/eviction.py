@@ -5,18 +5,18 @@ one may be the keeper of a connection pool that later jobs share.
 """
 
 import asyncio
-import time
 
 from towpath.handler import awaiting
 from towpath.handler.calls import current_task, wake
 from towpath.handler.state import GRACE, RunState
 from towpath.handler.verdict import RELEASED
+from towpath.runtime.clock import monotonic
 
 
 class Eviction:
     def __init__(self, run: RunState) -> None:
         self._run = run
-        self._since = time.monotonic()
+        self._since = monotonic()
         self._has_cancelled_root = False
 
     def spare_root(self) -> None:
@@ -54,7 +54,7 @@ class Eviction:
             isinstance(future, asyncio.Task) or any(call.wake is future for call in run.blocked)
             for future in awaited.futures
         )
-        if is_busy and closing.kind != "parked" and time.monotonic() < self._since + GRACE:
+        if is_busy and closing.kind != "parked" and monotonic() < self._since + GRACE:
             root.get_loop().call_later(0.1, run.changed)
             return False
         self._has_cancelled_root = True

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -21,6 +20,7 @@ from towpath.handler.port import Port, Request
 from towpath.handler.state import GRACE, Home
 from towpath.handler.tasks import TaskTree
 from towpath.handler.verdict import RELEASED, Closing, Refused, RunOver
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls.journal import Ask, Entry, Status
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Flow(Conductor):
 
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:
         super().__init__(port, home, is_first_run)
-        self.began_at = time.monotonic()
+        self.began_at = monotonic()
         self._owing: set[object] = set()  # tasks, cancelled in a call that could not be
         self.pledges: dict[Entry, tuple[str, str, object]] = {}  # transaction, words and caller
 
@@ -123,7 +123,9 @@ class Flow(Conductor):
         )
 
     async def load(self, call: Call) -> None:
-        self.journal.load()
+        with self.lock:
+            self.journal.load()
+            self._loading += [call] if call.task else []
         await self.until(call, lambda: self.journal.is_loaded)
 
     async def enter(self, kind: str, name: str, *, pledges: bool = False) -> Call:
@@ -158,6 +160,7 @@ class Flow(Conductor):
         if latest := journal.latest(kind, name):
             if pledges and latest in self.pledges:
                 journal.take_back(latest)
+                call.is_second = True
             elif not journal.may_repeat(latest):
                 self.refuse_name(kind, name)
         step = call.step
@@ -326,7 +329,7 @@ class Flow(Conductor):
                 return
             if entry.cancelled_after is None:
                 entry.cancelled_after = self._turns.last
-                entry.cancelled_at = time.monotonic() - self.began_at
+                entry.cancelled_at = monotonic() - self.began_at
                 self.journal.mark(entry)
             self._note_failure(call, error)
             self.changed()

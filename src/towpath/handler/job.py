@@ -46,6 +46,7 @@ class Job:
     """One run of a job. `attempt` counts from 1; `cursor` is None until a run has stored one."""
 
     __slots__ = (
+        "_attempt_at_cursor",
         "_claimed",
         "_flow",
         "_has_seen_interruption",
@@ -69,7 +70,7 @@ class Job:
         self.id = claimed.id
         self.type = claimed.type
         self.queue = claimed.queue
-        self.attempt = claimed.attempts + 1
+        self.attempt = self._attempt_at_cursor = claimed.attempts + 1
         self.payload: Any = codec.decode("payload", claimed.payload)
         self.cursor: Any = claimed.cursor and codec.decode("cursor", claimed.cursor)
 
@@ -162,7 +163,7 @@ class Job:
         group: str | None = None,
         connection: object = None,
     ) -> list[Enqueued]:
-        """Stores the cursor and enqueues the jobs in one commit, and renews this job's attempts.
+        """Stores the cursor and enqueues the jobs in one commit. A new cursor renews the attempts.
 
         With `group` they are this job's children, which a later `join(group)` waits for. Once a
         run has reached that join, the pages of later runs are ignored. With `connection`, that one
@@ -190,7 +191,7 @@ class Job:
                 added = await flow.request(Checkpoint(text, jobs, group))
             except ConnectionLost:
                 flow.stop(RELEASED)  # only the cursor of the next run can tell whether it committed
-            self.attempt = 1
+            self.attempt = self._attempt_at_cursor if text == self._claimed.cursor else 1
         self.cursor = cursor
         return added
 
@@ -235,7 +236,7 @@ class Job:
         step = StepRun(flow_of(self), name, function, args, kwargs)
         value = await step.result()
         if step.is_new:
-            self.attempt = 1
+            self.attempt = self._attempt_at_cursor = 1
         return value
 
     @must_await

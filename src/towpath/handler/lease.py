@@ -10,6 +10,7 @@ from towpath.handler import waits
 from towpath.handler.calls import Scope
 from towpath.handler.flow import Flow
 from towpath.handler.port import Acquire, CoolDown, LineUp, Port, Release
+from towpath.handler.verdict import RELEASED
 from towpath.model import checks
 from towpath.model.checks import Duration
 from towpath.runtime.blocking import Block, is_blocking, result_of
@@ -104,6 +105,9 @@ class RunGrantor(Scope):
 
     async def acquire(self, name: str, limit: int, ttl: float) -> int:
         flow = self._flow
+        if flow.port.interruption == "lease_lost":  # as for a handler's other writes
+            flow.close(RELEASED)
+            raise LeaseLost(f"This run of job {flow.port.fence.job_id} no longer holds its lease.")
         flow.check()
         if sum(scope.lease == name for scope in list(flow.scopes)) >= limit:
             raise InvalidInput(

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 async def check_connection(flow: Flow, connection: object, what: str, entry: Entry | None) -> None:
-    """Before the work is done."""
+    """Before the work is done. The transaction must not have `entry` already."""
     name, occurrence = (entry.name, entry.occurrence) if entry else ("", 0)
     try:
         before = journal.before_pledge(flow.port.fence, name, occurrence)

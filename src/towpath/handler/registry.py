@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, FrozenInstanceError, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -11,17 +12,21 @@ from typing import Any, Literal
 from towpath.errors import InvalidInput
 from towpath.handler.redefinition import Definition
 from towpath.model import checks, values
+from towpath.model.backoff import Retry, check_retry
 from towpath.model.checks import Duration
 from towpath.model.conversion import Converter
 from towpath.model.exceptions import behind_frozen
-from towpath.model.options import JOB_OPTIONS, NewJob, Retry, check_retry
+from towpath.model.options import JOB_OPTIONS, NewJob
 from towpath.model.records import Enqueued
 from towpath.model.recurrence import Recurrence
 from towpath.runtime import reporting
 from towpath.storage.calls import produce
-from towpath.storage.calls.wire import JobSpec
+from towpath.storage.calls.wire import Declared, JobSpec
 
 Executor = Literal["process"]
+
+# The failure hooks that have led to the running job. A job that it enqueues starts none of them.
+hooks_behind: ContextVar[list[str] | None] = ContextVar("towpath.hooks_behind", default=None)
 
 
 def is_async(function: object) -> bool:
@@ -182,17 +187,17 @@ class Registry:
     def result_type(self, type: str) -> Converter:
         """What a job of this type returns, as far as this program knows."""
         if handler := self.find(type):
-            with contextlib.suppress(NameError):  # a type that is imported only for checkers
-                whole = values.for_result_of(
-                    getattr(handler.function, "declaration", handler.function)
-                )
-                return values.for_item_of(whole) if handler.batching else whole
+            whole = values.for_result_of(getattr(handler.function, "declaration", handler.function))
+            return values.for_item_of(whole) if handler.batching else whole
         return values.PLAIN
 
     def with_defaults(self, job: NewJob) -> NewJob:
         handler = self.find(job.type)
         if handler and (handler.defaults or handler.computed):
             job = handler.with_defaults(job)
+        return self._with_hook(job)
+
+    def _with_hook(self, job: NewJob) -> NewJob:
         if self.on_failure and job.on_failure is None and job.type != self.on_failure:
             job = replace(job, on_failure=self.on_failure)
         return job
@@ -200,6 +205,16 @@ class Registry:
     def defaults_of(self, type: str) -> Mapping[str, Any]:
         handler = self.find(type)
         return handler.defaults if handler else {}
+
+    def declarations(self) -> dict[str, Declared]:
+        """A default that is a function of the arguments is for producers alone."""
+        found = {}
+        for type, handler in (self.declared | self.handlers).items():
+            own = {name: handler.defaults.get(name) for name in Declared.__struct_fields__}
+            job = NewJob(type, **own)
+            spec = produce.to_specs([self._with_hook(job)], defaults_of=self.defaults_of)[0]
+            found[type] = Declared(**{k: v for k, v in spec.options.items() if k in own})  # type: ignore[arg-type]
+        return found
 
     def scheduled_spec(self, job: NewJob) -> JobSpec:
         """The job that a schedule stores, whose time is each tick's."""
@@ -216,15 +231,21 @@ class Registry:
         """Takes jobs through their defaults, the middleware and the checks, and then to `send`."""
         given, jobs = jobs, [self.with_defaults(job) for job in jobs]
         if not (self.around_enqueue and jobs):
-            return await send(produce.to_specs(jobs, given, self.defaults_of))
+            return await send(self._specs(jobs, given))
         count = len(jobs)
         with contextlib.ExitStack() as stack:
             for hook in self.around_enqueue:
                 hook.enter(stack, jobs)
             if len(jobs) != count:
                 raise InvalidInput("Enqueue middleware may replace jobs, but not add or drop any.")
-            return await send(produce.to_specs(jobs, given, self.defaults_of))
+            return await send(self._specs(jobs, given))
         raise InvalidInput("The enqueue failed, and its middleware swallowed the error.")
+
+    def _specs(self, jobs: list[NewJob], given: list[NewJob]) -> list[JobSpec]:
+        specs = produce.to_specs(jobs, given, self.defaults_of)
+        for spec in specs if (hooks := hooks_behind.get()) else ():
+            spec.options["hooks_behind"] = hooks
+        return specs
 
 
 def _define(definitions: dict[str, Definition], type: str, handler: Handler) -> bool:

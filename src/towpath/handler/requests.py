@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
@@ -16,6 +15,7 @@ from towpath.model import values
 from towpath.model.options import NewJob
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import promise, result_of
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import journal, produce, quotas, read, waits, work
 from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import Claimed, Fence, JobSpec
@@ -35,6 +35,7 @@ class Served(Protocol):
     """The parts of a Run that this needs."""
 
     claimed: Claimed
+    attempts_at_cursor: int  # which a checkpoint at the cursor that it began with does not renew
     lease_duration: float
     interruption: Interruption | None
     has_ended: bool
@@ -67,7 +68,7 @@ class Requests:
 
         check: is shown the reply, and may start another call in its place.
         """
-        run, done, began = self._run, promise(), time.monotonic()
+        run, done, began = self._run, promise(), monotonic()
         warn_at = began + min(run.lease_duration, 10)
 
         def settle(sent: Future[T]) -> None:
@@ -78,7 +79,7 @@ class Requests:
                 else:
                     done.set_result(sent.result())
                 return
-            now = time.monotonic()
+            now = monotonic()
             is_unsure = isinstance(error, ConnectionLost | TooSlow)
             gives_up = is_unsure and (not is_repeatable or now > began + 2 * run.lease_duration)
             reactor = self._database.reactor
@@ -121,7 +122,7 @@ class Requests:
             if reply.fate == "stored" and any(
                 w.status == "ok" and w.kind == "step" for w in record.writes
             ):
-                self._run.claimed.attempts = 0
+                self._run.claimed.attempts = self._run.attempts_at_cursor = 0
             return None
 
         return self.insist(lambda: shared.add(record, size), check=check)
@@ -135,7 +136,8 @@ class Requests:
             return result_of(self.execute(waits.add_children(fence, group, specs, cursor)))
 
         added = await self._registry.submit(request.jobs, send)
-        self._run.claimed.attempts = 0
+        run = self._run
+        run.claimed.attempts = run.attempts_at_cursor if cursor == run.claimed.cursor else 0
         return added
 
     async def add_children(self, name: str, jobs: list[NewJob]) -> None:

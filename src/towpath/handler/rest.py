@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from towpath.handler.calls import Call, Scope
 from towpath.handler.port import Departure, Heard, Resume, Watch
 from towpath.handler.state import GRACE, RunState
 from towpath.handler.verdict import PARKED
+from towpath.runtime.clock import monotonic
 
 log = logging.getLogger("towpath")
 
@@ -90,8 +90,8 @@ class Rest:
             self._since = None
             self._stay()
             return
-        self._since = self._since or time.monotonic()
-        self._park_or_stay(inside[0] if inside else None, time.monotonic() - self._since)
+        self._since = self._since or monotonic()
+        self._park_or_stay(inside[0] if inside else None, monotonic() - self._since)
 
     def _park_or_stay(self, step: Call | Scope | None, lasted: float) -> None:
         flow = self._flow

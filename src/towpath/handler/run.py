@@ -6,7 +6,6 @@ import contextvars
 import math
 import os
 import socket
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -19,14 +18,17 @@ from towpath.handler.stays import Stays
 from towpath.handler.verdict import Closing, Interruption, stronger
 from towpath.model.policy import Policy, WorkerSettings
 from towpath.runtime.blocking import promise, result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import closed
 from towpath.runtime.threads import Ending
 from towpath.storage.calls import journal, waits
-from towpath.storage.calls.wire import Claimed, Fate, Fence, Outcome, WorkerSpec
+from towpath.storage.calls.wire import Claimed, Declared, Fate, Fence, Outcome, WorkerSpec
 from towpath.storage.transport.database import Database
 from towpath.storage.transport.grant import Grant
 
 T = TypeVar("T")
+
+_UNDECLARED = Declared()
 
 
 @dataclass(slots=True)
@@ -48,8 +50,10 @@ class Context:
     is_loop_ending: bool = False  # the handlers' loop has cancelled every task
     claiming: int = 0  # slots that the claim under way may fill, beyond those that it frees
     stays: Stays = field(init=False)
+    declared: dict[str, Declared] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.declared = self.registry.declarations()
         self.stays = Stays(
             self.database, lambda: self.room() - self.claiming, self._count_stalled, self.wake
         )
@@ -67,7 +71,7 @@ class Context:
 
     def stop(self, timeout: float | None) -> None:
         if timeout is not None:
-            self.give_up_at = min(self.give_up_at, time.monotonic() + timeout)
+            self.give_up_at = min(self.give_up_at, monotonic() + timeout)
         self.stopping.set()
         self.settled.set()
         self.stays.stop()
@@ -85,6 +89,7 @@ class Context:
             concurrency=self.settings.concurrency,
             global_concurrency=self.settings.global_concurrency,
             lease=self.settings.lease,
+            declared=self.declared,
         )
 
     def on_loop(self, callback: Callable[..., object], *arguments: object) -> bool:
@@ -132,6 +137,10 @@ class Run:
         self.token = token
         self.renewed_at = claimed_at  # when the request went out, which errs on the safe side
         self.lease_duration = claimed.lease_duration or context.settings.lease
+        declared = context.declared.get(claimed.type, _UNDECLARED)
+        claimed.max_attempts = claimed.max_attempts or declared.max_attempts
+        claimed.timeout = claimed.timeout or declared.timeout
+        self.attempts_at_cursor = claimed.attempts
 
     @property
     def fence(self) -> Fence:

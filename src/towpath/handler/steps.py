@@ -112,7 +112,8 @@ class StepRun:
         try:
             if self._connection is not None:
                 what = f"the step {self._name!r}"
-                await pledges.check_connection(flow, self._connection, what, call.entry)
+                again = call.entry if call.is_second else None
+                await pledges.check_connection(flow, self._connection, what, again)
             text = self._to_text(await self._invoke())
             if self._connection is not None:
                 await pledges.pledge_step(flow, self._connection, call, text)

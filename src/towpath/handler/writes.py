@@ -4,11 +4,12 @@ A step or a checkpoint that is stored on its own would outlive a rollback of tho
 job would then go on without them.
 """
 
+import contextlib
 import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,12 +29,13 @@ _ROWS_WRITTEN = """
         (SELECT sum(n_tup_ins + n_tup_upd + n_tup_del) FROM pg_stat_xact_user_tables)) END
 """
 
-Ledger = dict[
-    int, Callable[[], bool]
-]  # by connection or session: whether its writes are still open
+Ledger = dict[int, Callable[[], bool]]  # by connection: whether its writes are still open
 
 _ledger: ContextVar[Ledger | None] = ContextVar("towpath.writes", default=None)
 _sessions: ContextVar[tuple["weakref.ref[Any]", ...]] = ContextVar("towpath.sessions", default=())
+# A test's connection, and its savepoints so far. What is written there counts as committed, unless
+# that is in a later savepoint.
+_tests: ContextVar[tuple[Any, Any]] = ContextVar("towpath.test_connection", default=(None, None))
 _is_in_job: Callable[[], object] = bool
 
 
@@ -45,6 +47,21 @@ def watch_libraries(is_in_job: Callable[[], object]) -> None:
         _watch_sqlalchemy("sqlalchemy.orm" in sys.modules)
     if "django.db.backends.signals" in sys.modules:
         _watch_django()
+
+
+@contextlib.contextmanager
+def ignoring_transaction_of(connection: Any) -> Iterator[None]:
+    connection, savepoints = getattr(connection, "sync_connection", connection), None
+    if borrowed.is_djangos(connection):
+        savepoints = len(connection.savepoint_ids)
+        _watch_connection(connection)
+    elif not borrowed.is_bare(connection):
+        savepoints = connection.get_nested_transaction()
+    token = _tests.set((connection, savepoints))
+    try:
+        yield
+    finally:
+        _tests.reset(token)
 
 
 def has_uncommitted() -> bool:
@@ -89,7 +106,7 @@ async def _written(connection: object) -> str | None:
     """A driver's own connection has no hooks, so its server is asked."""
     if borrowed.is_blocking_kind(connection) != is_blocking() or not borrowed.is_bare(connection):
         return None
-    if not borrowed.is_in_transaction(connection):
+    if connection is _tests.get()[0] or not borrowed.is_in_transaction(connection):
         return None
     written: str | None = await borrowed.fetcher(connection, "")(_ROWS_WRITTEN)
     return written
@@ -129,6 +146,9 @@ def _after_sqlalchemy_statement(
     if (ledger := _ledger_for(connection, statement)) is None:
         return
     transaction = connection.get_transaction()
+    if connection is (test := _tests.get())[0]:
+        transaction = connection.get_nested_transaction()
+        transaction = None if transaction is test[1] else transaction
     if (
         transaction
         and getattr(connection.connection.dbapi_connection, "autocommit", False) is not True
@@ -170,15 +190,16 @@ def _watch_django() -> None:
     from django.db import connections
     from django.db.backends.signals import connection_created
 
-    def watch(connection: Any, **_: object) -> None:
-        if _around_django_statement not in connection.execute_wrappers:
-            # First, since each block of `execute_wrapper` takes the last one off as it ends.
-            connection.execute_wrappers.insert(0, _around_django_statement)
-
-    connection_created.connect(watch, weak=False)
+    connection_created.connect(_watch_connection)
     if sys.modules["django.conf"].settings.configured:
         for each in connections.all(initialized_only=True):
-            watch(each)
+            _watch_connection(each)
+
+
+def _watch_connection(connection: Any, **_: object) -> None:
+    if _around_django_statement not in connection.execute_wrappers:
+        # First, since each block of `execute_wrapper` takes the last one off as it ends.
+        connection.execute_wrappers.insert(0, _around_django_statement)
 
 
 class _Commit:
@@ -194,7 +215,12 @@ def _around_django_statement(
     execute: Callable[..., Any], sql: str, params: object, many: bool, context: dict[str, Any]
 ) -> Any:
     result, connection = execute(sql, params, many, context), context["connection"]
-    if connection.in_atomic_block and (ledger := _ledger_for(connection, sql)) is not None:
+    if not connection.in_atomic_block or (ledger := _ledger_for(connection, sql)) is None:
+        return result
+    if connection is (test := _tests.get())[0]:
+        if own := connection.savepoint_ids[test[1] :]:
+            ledger[id(connection)] = lambda: own[0] in connection.savepoint_ids[test[1] :]
+    else:
         connection.on_commit(commit := _Commit())
         pending = weakref.ref(commit)
         ledger[id(connection)] = lambda: (hook := pending()) is not None and not hook.has_come

@@ -1,15 +1,16 @@
 """OpenTelemetry spans that join a producer's trace to each run, by the messaging conventions."""
 
+import contextlib
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from functools import partial
 
 from towpath.api.queue import Queue
-from towpath.errors import ConfigurationError
-from towpath.handler.job import Job, interruption_of, judge_job
+from towpath.errors import ConfigurationError, InvalidInput
+from towpath.handler.job import Job, failure_of, interruption_of, judge_job
 from towpath.handler.verdict import ChildError
-from towpath.model.options import NewJob
+from towpath.model.options import NewJob, stored_options
 
 try:
     from opentelemetry import context, propagate, trace
@@ -56,7 +57,7 @@ class _Spans:
                 if job.headers and (given := _links(_extract(dict(job.headers)))):
                     span.add_link(given[0].context)  # the caller's own context is left as it is
                 elif carrier:
-                    jobs[place] = replace(job, headers={**carrier, **(job.headers or {})})
+                    jobs[place] = _with_context(job, carrier)
             try:
                 yield
             except Exception as error:
@@ -85,6 +86,15 @@ class _Spans:
                 _record_end(span, job, None)
         finally:
             context.detach(token)
+
+
+def _with_context(job: NewJob, carrier: dict[str, str]) -> NewJob:
+    """As much of it as its headers have room for, since tracing must not fail an enqueue."""
+    for added in (carrier, {name: each for name, each in carrier.items() if name != "baggage"}):
+        with contextlib.suppress(InvalidInput):
+            stored_options(traced := replace(job, headers={**added, **(job.headers or {})}))
+            return traced
+    return job
 
 
 def _shared(values: set[str]) -> str | None:
@@ -121,8 +131,8 @@ def _record_end(span: Span, job: Job, error: BaseException | None) -> None:
     elif interruption and (outcome == "timed_out" or (outcome, interruption) == _LOST):
         span.set_attribute("error.type", interruption)
         span.set_status(StatusCode.ERROR, interruption)
-    elif error is not None and outcome in ("failed", "fatal"):
-        _fail(span, error)
+    elif outcome in ("failed", "fatal") and (failure := failure_of(job) or error) is not None:
+        _fail(span, failure)
 
 
 def _fail(span: Span, error: BaseException) -> None:
@@ -132,4 +142,5 @@ def _fail(span: Span, error: BaseException) -> None:
         name = error.message.partition(":")[0]
     span.set_attribute("error.type", name)
     span.set_status(StatusCode.ERROR, name)
-    span.record_exception(error)
+    with contextlib.suppress(Exception):  # its __str__ is the user's code
+        span.record_exception(error)

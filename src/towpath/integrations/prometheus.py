@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
@@ -13,12 +12,13 @@ from towpath.errors import ConfigurationError, TowpathError
 from towpath.handler.registry import RunReport
 from towpath.model.quota import QuotaInfo
 from towpath.model.records import QueueInfo
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import quotas, read
 from towpath.storage.calls.operation import Operation
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import GaugeMetricFamily, Metric
     from prometheus_client.multiprocess import MultiProcessCollector
     from prometheus_client.registry import Collector
 except ImportError as error:
@@ -139,10 +139,10 @@ class _Metrics:
         return reading
 
     def _read(self) -> _Reading:
-        give_up_at = time.monotonic() + _SCRAPE_TIMEOUT
+        give_up_at = monotonic() + _SCRAPE_TIMEOUT
 
         def call(operation: Operation[T]) -> T:
-            left = max(give_up_at - time.monotonic(), 0.001)
+            left = max(give_up_at - monotonic(), 0.001)
             return core_of(self._queue).call_within(operation, left)
 
         queues = list(page := call(read.get_queues(1000, None)))
@@ -181,7 +181,8 @@ def _of_quotas(found: list[QuotaInfo]) -> list[Metric]:
     by = ("quota", "unit")
     limit = GaugeMetricFamily("towpath_quota_limit", "What a window allows.", labels=by)
     used = GaugeMetricFamily("towpath_quota_used", "What the window holds.", labels=by)
-    spent = CounterMetricFamily("towpath_quota_spent", "All that was ever spent.", labels=by)
+    # No counter, since settling an estimate can lower it.
+    spent = GaugeMetricFamily("towpath_quota_spent", "All that was ever spent.", labels=by)
     waiting = GaugeMetricFamily("towpath_quota_waiting", "Jobs in line.", labels=("quota",))
     for quota in found:
         for unit, rate in quota.limits.items():

@@ -15,12 +15,13 @@ from typing import Annotated, Any, LiteralString, TypeVar, Union, get_args, get_
 
 import msgspec
 
-from towpath.model import codec
+from towpath.model import codec, marks
 from towpath.model.checks import show
 from towpath.model.measure import DEEPEST, Measure, TooDeep
 
 _ANY_ITERABLE = (abc.Iterable, abc.Reversible, abc.Container)  # a list serves as each
 _ABSTRACT = (abc.Sequence, abc.MutableSequence, abc.Collection, *_ANY_ITERABLE)
+_PLAIN = (Any, str, int, float, bool, None, type(None), list, dict, Union, UnionType)
 
 
 class Converter:
@@ -32,6 +33,7 @@ class Converter:
         written = list(_parts(annotation))
         self._takes_iterator = any(part in (abc.Iterable, abc.Iterator) for part in written)
         self._path_as_text = any(map(_is_path, written)) and not any(map(_is_path, parts))
+        self._is_plain = all(part in _PLAIN for part in parts)  # so it has no marks
         self._by_pydantic: Any = None
         if _needs_pydantic(self._target, [part for part in parts if _is_pydantic(part)]):
             self._by_pydantic = sys.modules["pydantic"].TypeAdapter(self._target)
@@ -46,12 +48,17 @@ class Converter:
         else:
             _count(value, Measure(codec.DOCUMENT_BYTES))
         form = msgspec.json.decode(_encode(value))
+        if not self._is_plain:
+            form = marks.mark(value, form)
         back = self.from_form(form)
         if not _same(value, back, self._any_sequence):
             raise ValueError(f"it would arrive as {show(back)}")
         return form
 
     def from_form(self, form: object) -> object:
+        return self._convert(form) if self._is_plain else marks.read(form, self._convert)
+
+    def _convert(self, form: object) -> object:
         if self._by_pydantic:
             return _validate(self._by_pydantic, form)
         return _convert(form, self._target)
@@ -218,11 +225,11 @@ def _same(given: Any, back: Any, any_sequence: bool) -> bool:
     if isinstance(back, abc.Mapping):
         return (
             isinstance(given, abc.Mapping)
-            and given.keys() == back.keys()
+            and _same(given.keys(), back.keys(), any_sequence)
             and all(_same(given[key], back[key], any_sequence) for key in back)
         )
     if isinstance(back, abc.Set):
-        return isinstance(given, abc.Set) and given == back
+        return isinstance(given, abc.Set) and given == back and not _zones(given) - _zones(back)
     if isinstance(back, list | tuple | deque):
         return (
             isinstance(given, (list, tuple, set, frozenset, deque) if any_sequence else type(back))
@@ -231,6 +238,7 @@ def _same(given: Any, back: Any, any_sequence: bool) -> bool:
         )
     if (names := _field_names(back)) is not None:
         # Not the other way round, as a subclass would lose its own fields. Page[int] is a Page.
+        _require_same_unset(given, back)
         return isinstance(back, type(given)) and all(
             _same(getattr(given, name), getattr(back, name), True) for name in names
         )
@@ -239,10 +247,24 @@ def _same(given: Any, back: Any, any_sequence: bool) -> bool:
     if not isinstance(given, kinds):
         return False
     if isinstance(back, datetime | time):  # in the hour that repeats, no other zone's time is equal
+        if marks.zone_of(given) != marks.zone_of(back):
+            raise ValueError("its time zone would arrive as a bare offset. Use zoneinfo's, or UTC")
         return bool(given.isoformat() == back.isoformat() or given == back)
     if isinstance(back, Decimal):  # NaN is not equal to itself
         return str(given) == str(back)
     return bool(given == back)
+
+
+def _zones(items: abc.Set[Any]) -> set[str]:
+    return {str(zone) for it in items if isinstance(it, datetime) and (zone := marks.zone_of(it))}
+
+
+def _require_same_unset(given: object, back: object) -> None:
+    sets: list[set[str]] = [
+        getattr(each, "__pydantic_fields_set__", set()) for each in (given, back)
+    ]
+    if isinstance(back, type(given)) and (gained := sets[1] - sets[0]):
+        raise ValueError(f"its field {min(gained)!r} was left unset, and would arrive as set")
 
 
 def _field_names(value: object) -> list[str] | None:

@@ -47,7 +47,7 @@ class CannotRebuild(Exception):
 def capture(error: BaseException, depth: int = 0) -> StoredError:
     try:
         message = error.message if isinstance(error, BaseExceptionGroup) else str(error)
-    except Exception:  # its __str__ is the user's code
+    except BaseException:  # its __str__ is the user's code
         message = "(its message could not be shown)"
     message = tracebacks.storable(message)
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]

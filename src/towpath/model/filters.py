@@ -20,7 +20,9 @@ Stored = dict[str, Any]  # `job_filter` in sql/operate/filter.sql
 
 
 class Narrowing(TypedDict, total=False):
-    """The fields of a filter beyond queue, type, status and lane. None matches every job."""
+    """The fields of a filter beyond queue, type, status and lane. A call that reads takes None for
+    any value, and one that changes jobs refuses it.
+    """
 
     parent: int | None
     """The children of this job."""
@@ -32,28 +34,31 @@ class Narrowing(TypedDict, total=False):
     until: datetime | None
     """Enqueued before this instant."""
     payload: Mapping[str, Any] | None
-    """Those whose payload contains these fields, at any depth that they are given."""
+    """Those whose payload contains these fields, at any depth. A list must be equal."""
     search: str | None
     """Text anywhere in the payload, the lane or the last error, in any letter case."""
 
 
-class JobFilter(Narrowing, total=False):
-    """Which jobs a call is about. A job must match every field that is given."""
+class DlqFilter(Narrowing, total=False):
+    """Which jobs in the DLQ a call is about."""
 
     queue: str | None
     type: str | None
-    status: Literal["pending", "processing", "retrying", "completed", "dlq", "cancelled"] | None
     lane: str | None
     error: str | None
     """Those in the DLQ with this exception's class name, or this first line."""
+
+
+class JobFilter(DlqFilter, total=False):
+    """Which jobs a call is about. A job must match every field that is given."""
+
+    status: Literal["pending", "processing", "retrying", "completed", "dlq", "cancelled"] | None
 
 
 FIELDS = (
     *("queue", "type", "status", "lane", "error", "search", "payload"),
     *("parent", "worker", "dedup", "since", "until"),
 )
-# For these, a listing reads on until its page is full.
-SEARCHING = frozenset(Narrowing.__annotations__)
 
 
 def stored(given: Mapping[str, Any]) -> Stored:

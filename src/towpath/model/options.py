@@ -41,8 +41,6 @@ _HEADER_BYTES = 8 * 1024
 BATCH_BYTES = 256 * 1024 * 1024
 _MOST_GENERATED = 1_000_000
 
-Retry = Duration | Callable[[int], Duration]
-
 
 @dataclass(frozen=True, slots=True)
 class Rate:
@@ -324,11 +322,6 @@ def stored_options(job: NewJob) -> Stored:
 
 def given_only(options: Mapping[str, Any]) -> dict[str, Any]:
     return {option: value for option, value in options.items() if value is not None}
-
-
-def check_retry(retry: object) -> None:
-    if retry is not None and not callable(retry):
-        checks.duration("retry", retry)
 
 
 def job_list(name: str, jobs: Iterable[NewJob]) -> list[NewJob]:

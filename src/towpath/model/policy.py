@@ -1,41 +1,13 @@
 """How a Queue's workers and schedulers treat its jobs, and how one worker runs."""
 
-import inspect
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict
+from typing import Self, TypedDict
 
 from towpath.errors import InvalidInput
 from towpath.model import checks
+from towpath.model.backoff import Retry
 from towpath.model.checks import Duration
-from towpath.model.options import Retry
-
-
-def default_backoff(attempt: int) -> float:
-    """10 s, 20 s, 40 s and so on up to an hour, less up to a tenth so that retries spread out."""
-    return min(10 * 2.0 ** min(attempt - 1, 20), 3600) * random.uniform(0.9, 1)
-
-
-def retry_delay(retry: Retry, attempt: int, error: BaseException) -> float:
-    if not callable(retry):
-        return checks.duration("retry", retry)
-    function: Callable[..., Any] = retry
-    takes_error = retry is not default_backoff and _takes_error(function)
-    return checks.duration("retry", function(attempt, error) if takes_error else function(attempt))
-
-
-def _takes_error(function: Callable[..., Any]) -> bool:
-    """A second parameter with a default, as in `base=2`, is the function's own business, unless
-    its name says otherwise.
-    """
-    try:
-        second = list(inspect.signature(function).parameters.values())[1]
-    except (IndexError, ValueError):  # some built-in functions have no signature
-        return False
-    return second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD) and (
-        second.default is second.empty or second.name in ("error", "exception", "exc")
-    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,4 +90,10 @@ def _check_queues(queues: object) -> list[str] | None:
         return None
     if not isinstance(queues, list | tuple | set | frozenset) or not queues:
         checks.refuse("queues", 'a list of names, as in ["emails"], or None for all', queues)
-    return sorted({checks.name("queues", name) for name in queues})
+    names = sorted({checks.name("queues", name) for name in queues})
+    if pattern := next((name for name in names if "*" in name), None):
+        raise InvalidInput(
+            f"queues has {pattern!r}, but a queue is named in full, with no patterns. To serve all "
+            "of them, name none."
+        )
+    return names

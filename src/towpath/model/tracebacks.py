@@ -11,7 +11,7 @@ _CALLERS = ("towpath.worker.", "towpath.tasks.calls")
 _STACKS_KEPT = 100
 _stacks: dict[object, str] = {}
 
-LOG_HEADING = "Last lines logged (UTC):"  # follows a stored traceback
+LOG_HEADING = "Last lines logged:"  # follows a stored traceback
 REMARK = "_towpath_remark"  # an exception's attribute, whose text follows its stored message
 
 
@@ -74,6 +74,10 @@ def _drop_our_frames(error: BaseException) -> None:
             break
         frames = frames.tb_next
     BaseException.with_traceback(error, frames)  # past a frozen dataclass's __setattr__
+
+
+def without_log(stored: str) -> str:
+    return stored.partition(f"\n{LOG_HEADING.removesuffix(':')}")[0]
 
 
 def was_altered(stored: str) -> bool:

@@ -5,7 +5,6 @@ Each arrives equal to what was sent and as its type, or is refused, as a task's 
 
 import functools
 import inspect
-import sys
 import typing
 import weakref
 from collections import abc
@@ -16,6 +15,7 @@ from typing import Any
 from towpath.errors import InvalidInput
 from towpath.model import checks, codec
 from towpath.model.conversion import Converter
+from towpath.model.signatures import signature_of
 
 _SCALARS = (int, str, bool, type(None))
 _MASK = "**********"  # what pydantic writes in place of a secret
@@ -55,19 +55,17 @@ def for_result_of(function: Callable[..., Any]) -> Converter:
 def _return_type(function: Callable[..., Any]) -> Any:
     if inspect.isclass(function):
         return function
-    holder = SimpleNamespace(__annotations__={"it": _annotations(function).get("return", Any)})
-    found = typing.get_type_hints(holder, function.__globals__, {}, include_extras=True)["it"]
+    written = signature_of(function).return_annotation
+    holder = SimpleNamespace(__annotations__={"it": written})
+    try:
+        found = typing.get_type_hints(holder, function.__globals__, {}, include_extras=True)["it"]
+    except NameError:  # it is imported only for checkers, so the value has to be plain JSON
+        return Any
+    if written is inspect.Signature.empty:
+        return Any
     if typing.get_origin(found) in (abc.Awaitable, abc.Coroutine):
         return typing.get_args(found)[-1]
     return found
-
-
-def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):  # where a parameter's type may not be there to evaluate
-        from annotationlib import Format, get_annotations
-
-        return get_annotations(function, format=Format.FORWARDREF)
-    return function.__annotations__
 
 
 def for_item_of(batch: Converter) -> Converter:

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from towpath.errors import ConfigurationError
+from towpath.runtime import clock
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ _destroying_hub: collections.defaultdict[int, _thread.RLock] = collections.defau
 atexit.register(lambda: _destroying_hub[os.getpid()].acquire(timeout=5))
 
 
-class ReactorLoop(asyncio.SelectorEventLoop):
+class ReactorLoop(clock.Loop):
     """Marks its thread as a reactor's."""
 
 
@@ -40,6 +41,15 @@ def on_reactor() -> bool:
 
 def _under_gevent() -> bool:
     return "gevent.monkey" in sys.modules and sys.modules["gevent.monkey"].is_anything_patched()
+
+
+def refuse_eventlet() -> None:
+    patcher = sys.modules.get("eventlet.patcher")
+    if patcher and patcher.is_monkey_patched("thread"):
+        raise ConfigurationError(
+            "towpath cannot open connections of its own under eventlet's patched threads. Use "
+            "gevent, or enqueue with connection= on a Queue(migrate=False)."
+        )
 
 
 def can_wait_on_sockets() -> bool:

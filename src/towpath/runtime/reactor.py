@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from towpath.errors import DatabaseUnavailable
 from towpath.runtime.blocking import promise
-from towpath.runtime.platform import Lock, ReactorLoop, new_future, start_thread
+from towpath.runtime.platform import Lock, ReactorLoop, new_future, refuse_eventlet, start_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,6 +43,7 @@ class _ThreadForEach(ThreadPoolExecutor):
 
 class Reactor:
     def __init__(self) -> None:
+        refuse_eventlet()
         self.loop: asyncio.AbstractEventLoop
         self._lock = Lock()  # re-entrant, since a finaliser may call stop() at any point
         self._accepting = True

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from towpath.runtime.blocking import promise
+from towpath.runtime.clock import monotonic
 from towpath.runtime.platform import Lock, on_reactor, start_thread
 
 log = logging.getLogger("towpath")
@@ -61,7 +62,7 @@ class Reporter:
         return self._calls.qsize() >= _BEHIND
 
     def is_stuck(self, seconds: float = _STUCK) -> bool:
-        return (since := self._busy_since) is not None and time.monotonic() - since > seconds
+        return (since := self._busy_since) is not None and monotonic() - since > seconds
 
     def flush(self) -> None:
         """Waits a few seconds at most for what has been posted."""
@@ -92,7 +93,7 @@ class Reporter:
                 self._make(partial(log.warning, message, dropped, self._name))
 
     def _make(self, call: Callable[[], object]) -> None:
-        self._busy_since = time.monotonic()
+        self._busy_since = monotonic()
         try:
             call()
         except BaseException:

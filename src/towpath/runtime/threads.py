@@ -31,7 +31,8 @@ def unwrap(ending: Ending) -> Any:
     return ending.result
 
 
-thread_cleanups: list[Callable[[], object]] = []  # called as each thread of `in_thread` ends
+thread_setups: list[Callable[[], object]] = []  # called as each thread of `in_thread` begins
+thread_cleanups: list[Callable[[], object]] = []  # and as it ends
 
 
 def in_thread(function: Callable[[], Any]) -> Future[Ending]:
@@ -40,6 +41,8 @@ def in_thread(function: Callable[[], Any]) -> Future[Ending]:
 
     def run() -> None:
         try:
+            for setup in thread_setups:
+                setup()
             ending = Ending(function())
         except BaseException as error:
             ending = Ending(error=error)

@@ -50,6 +50,10 @@ class Contended(DatabaseUnavailable):
     """The call met other transactions' locks and was rolled back. Trying again is safe."""
 
 
+class TooNew(SchemaError):
+    """A later release has upgraded the schema, and this one cannot work on it."""
+
+
 _OURS: dict[str, type[TowpathError]] = {
     "TP001": InvalidInput,
     "TP002": JobNotFound,
@@ -96,7 +100,15 @@ def missing_schema(schema: str) -> SchemaError:
     return SchemaError(
         f'This database has no up-to-date towpath schema "{schema}". Run `towpath migrate` (in '
         "Django, `manage.py migrate`) or call queue.migrate(), or check that this is the right "
-        "database."
+        "database. If a restore is under way, wait for it. If a later release has upgraded the "
+        "schema, upgrade towpath here too."
+    )
+
+
+def too_new(schema: str, installed: int, known: int) -> TooNew:
+    return TooNew(
+        f'The schema "{schema}" is at version {installed}, too new for this release of towpath, '
+        f"which knows version {known}. Upgrade towpath."
     )
 
 

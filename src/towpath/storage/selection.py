@@ -1,6 +1,5 @@
 """Finding all the jobs that a filter matches, and changing them in batches beside workers."""
 
-import time
 from array import array
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from towpath.errors import DatabaseUnavailable, InvalidInput
 from towpath.model import checks, codec, filters, words
 from towpath.model.records import JobInfo, Page
 from towpath.runtime.blocking import pause
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import manage, read
 from towpath.storage.calls.manage import Action, Refused
 from towpath.storage.calls.operation import Operation
@@ -73,6 +73,11 @@ class Tally:
 def filter_for(action: Action, given: Mapping[str, Any]) -> filters.Stored:
     """Narrows a filter to the jobs that the action can apply to."""
     only = filters.stored(given)
+    if field := next((field for field, value in given.items() if value is None), None):
+        raise InvalidInput(
+            f"{field} is None, so nothing was {PAST[action]}. Give it a value, or to match every "
+            "job, leave it out."
+        )
     if not only and action in ("cancel", "update"):
         raise InvalidInput(
             f"The filter is empty, so it would {action} every job. Name at least a queue, a type "
@@ -149,8 +154,8 @@ async def change(
                 busy += changed.busy
                 progress(len(batch) - len(changed.busy))
             if left := busy:
-                give_up_at = give_up_at or time.monotonic() + handle.settings.timeout
-                if time.monotonic() > give_up_at:
+                give_up_at = give_up_at or monotonic() + handle.settings.timeout
+                if monotonic() > give_up_at:
                     raise DatabaseUnavailable(
                         f"An open transaction keeps {words.counted(len(busy), 'job')} locked, "
                         f"starting with job {busy[0]}."
@@ -174,9 +179,9 @@ async def fill_page(
     patience: float = float("inf"),
 ) -> Page[JobInfo]:
     """One call's search is bounded. This reads on until the page is full, or `patience` is out."""
-    give_up_at = time.monotonic() + patience
+    give_up_at = monotonic() + patience
     page = await call(listing(limit, after))
-    while page.next and len(page) < limit and time.monotonic() < give_up_at:
+    while page.next and len(page) < limit and monotonic() < give_up_at:
         more = await call(listing(limit - len(page), page.next))
         page += more
         page.next = more.next

@@ -1,7 +1,6 @@
 """A task's arguments, to and from the payload that names them."""
 
 import inspect
-import sys
 import typing
 from collections.abc import Callable, Mapping
 from inspect import Parameter
@@ -11,14 +10,7 @@ from typing import Any, Unpack
 from towpath.errors import InvalidInput
 from towpath.model.checks import show
 from towpath.model.conversion import Converter
-
-
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # where a bare name may be defined further down the module
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+from towpath.model.signatures import signature_of
 
 
 def _types(parameter: Parameter, annotation: Any) -> dict[str | None, Any]:

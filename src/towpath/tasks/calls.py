@@ -10,7 +10,8 @@ from towpath.errors import Fatal, InvalidInput, TowpathError
 from towpath.handler.job import Job
 from towpath.handler.registry import is_async
 from towpath.model.options import NewJob
-from towpath.tasks.arguments import Arguments, signature_of
+from towpath.model.signatures import signature_of
+from towpath.tasks.arguments import Arguments
 
 Function = Callable[..., Any]
 

@@ -11,8 +11,8 @@ from towpath.handler.verdict import check_retry_on
 from towpath.model import checks
 from towpath.model.options import JOB_OPTIONS, NewJob, given_only
 from towpath.model.recurrence import Recurrence
+from towpath.model.signatures import signature_of
 from towpath.tasks import naming
-from towpath.tasks.arguments import signature_of
 from towpath.tasks.calls import BatchCall, Call, Computed, Function
 
 _RECURRENCE = ("cron", "every", "timezone", "catch_up", "overlap")

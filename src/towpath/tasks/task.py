@@ -9,13 +9,14 @@ from towpath.errors import InvalidInput
 from towpath.handler.registry import Executor, Registry
 from towpath.handler.verdict import RetryOn
 from towpath.model import checks
+from towpath.model.backoff import Retry
 from towpath.model.checks import Duration
-from towpath.model.options import JOB_OPTIONS, AllOptions, JobOptions, NewJob, Retry, given_only
+from towpath.model.options import JOB_OPTIONS, AllOptions, JobOptions, NewJob, given_only
 from towpath.model.records import Enqueued
 from towpath.model.recurrence import CatchUp
+from towpath.model.signatures import signature_of
 from towpath.runtime.blocking import must_await, run_blocking
 from towpath.tasks import declaring
-from towpath.tasks.arguments import signature_of
 from towpath.tasks.calls import Call
 
 P = ParamSpec("P")

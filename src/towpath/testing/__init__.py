@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from towpath.testing.jobs import drain, enqueued
+    from towpath.testing.jobs import drain, eager, enqueued
     from towpath.testing.stand_in import StandInJob
 else:
     # pytest loads the plugin in every project that has towpath installed, so nothing loads here.
@@ -15,4 +15,4 @@ else:
         return getattr(import_module(f"towpath.testing.{module}"), name)
 
 
-__all__ = ["StandInJob", "drain", "enqueued"]
+__all__ = ["StandInJob", "drain", "eager", "enqueued"]

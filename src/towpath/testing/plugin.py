@@ -1,13 +1,27 @@
-"""The pytest fixtures. They do nothing, and import nothing, until a test asks for one."""
+"""The pytest plugin. It notes that tests are running, and imports no more until one asks."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
+from towpath import under_test
+
 if TYPE_CHECKING:
     from towpath.testing.database import Sandbox
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Before any conftest.py, so that a database which one of those names counts as chosen."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not hasattr(sys.modules["__main__"], "__file__"):
+        return  # the process that has started this one has done it
+    patch = pytest.MonkeyPatch()
+    patch.setenv(under_test.VARIABLE, under_test.begin(early_config.rootpath))
+    early_config.add_cleanup(patch.undo)
 
 
 @pytest.fixture(scope="session")
@@ -33,5 +47,6 @@ def towpath_url(_towpath_sandbox: "Sandbox") -> str:
 @pytest.fixture
 def towpath_db(_towpath_sandbox: "Sandbox") -> Iterator[str]:
     """Points every Queue at the database of `towpath_url`, with no jobs in it. Gives that URL."""
-    with _towpath_sandbox.in_use():
+    with _towpath_sandbox.in_use(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOWPATH_DATABASE_URL", _towpath_sandbox.url)  # for what the test starts
         yield _towpath_sandbox.url

@@ -6,7 +6,6 @@ Each run keeps its own task, middleware, lease and outcome. Only the call is sha
 import asyncio
 import contextvars
 import logging
-import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +17,7 @@ from towpath.handler.job import Job
 from towpath.handler.registry import Handler
 from towpath.handler.run import Context, Run
 from towpath.runtime.blocking import promise
+from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import Ending
 from towpath.worker.executors.calling import Executor, batch_variables
 
@@ -31,7 +31,7 @@ class _Member:
     run: Run
     job: Job
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)
-    joined_at: float = field(default_factory=time.monotonic)
+    joined_at: float = field(default_factory=monotonic)
     ending: Future[Ending] = field(default_factory=promise)
     frames: TracebackType | None = None  # of its error, as the function left it
 
@@ -110,7 +110,7 @@ class Gathering:
         self._timer = None
         if not self._waiting:
             return
-        now, first = time.monotonic(), next(iter(self._waiting))
+        now, first = monotonic(), next(iter(self._waiting))
         due_at = first.joined_at + self._wait
         # With every slot taken, the rest of this batch cannot be claimed until another has ended.
         # Starting now would split a backlog into batches that are never full.
@@ -156,7 +156,7 @@ class Gathering:
 
     def _ended(self, call: object) -> None:
         if self._is_crowded():
-            self._refilled_by = time.monotonic() + _REFILL
+            self._refilled_by = monotonic() + _REFILL
         self._calls.discard(call)
 
     def _warn_if_cramped(self, run: Run) -> None:

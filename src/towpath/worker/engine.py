@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
@@ -13,6 +12,7 @@ from towpath.handler.run import Context, Run
 from towpath.model import checks
 from towpath.model.words import counted
 from towpath.runtime.blocking import promise
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import wait_for
 from towpath.storage.calls import work
 from towpath.storage.transport.listener import Listener
@@ -35,6 +35,7 @@ class Engine:
         self._context = context
         self._database = context.database
         self._outage = Outage()
+        self._outage.on_fatal = lambda: context.stop(0)
         self._spec = context.spec()
         self._duties = Duties(
             self._database,
@@ -93,6 +94,8 @@ class Engine:
         with contextlib.suppress(TowpathError, TimeoutError):
             async with asyncio.timeout(_GRACE):
                 await self._database.execute(work.stop_worker(self._context.worker_id))
+        if self._outage.fatal:
+            raise self._outage.fatal
         log.info("Worker %d has stopped", self._context.worker_id)
 
     async def _register(self) -> None:
@@ -128,7 +131,7 @@ class Engine:
             return
         for run in held:
             run.interrupt("shutdown")
-        grace_ends = time.monotonic() + _GRACE + max(map(self._own_grace, held), default=0)
+        grace_ends = monotonic() + _GRACE + max(map(self._own_grace, held), default=0)
         if await self._drained(lambda: grace_ends):
             return
         for run in held:
@@ -145,19 +148,19 @@ class Engine:
     async def _drained(self, deadline: Callable[[], float]) -> bool:
         while True:
             self._context.settled.clear()
-            now = time.monotonic()
+            now = monotonic()
             # With the database out of reach, an outcome is waited for only while its lease lasts.
             if not self._exchange.claim_in_flight and all(
-                run.outcome and self._heartbeat.lapses_at(run) < now and self._is_cut_off()
-                for run in self._context.held
+                run.outcome and self._is_beyond_recording(run, now) for run in self._context.held
             ):
                 return True
             if now >= deadline():
                 return False
             await wait_for(self._context.settled, min(deadline() - now, 0.25))
 
-    def _is_cut_off(self) -> bool:
-        return self._outage.is_failing(claimer.NAME)
+    def _is_beyond_recording(self, run: Run, now: float) -> bool:
+        has_lapsed = self._outage.fatal is not None or self._heartbeat.lapses_at(run) < now
+        return has_lapsed and self._outage.is_failing(claimer.NAME)
 
     def _hinted(self, kind: str, subject: str) -> None:
         queues = self._spec.queues

@@ -1,14 +1,15 @@
-"""The last lines that a run logged, which are stored with its traceback if it fails.
+"""The last lines that a run wrote to its log, which are stored with its traceback if it fails.
 
-They are taken once a record has been handled, so they show what filters have made of it. A run
-that logs nothing pays nothing.
+They are taken from a handler that has written them, so its level, its filters and its formatter
+keep out of the database what they keep out of the log. A run that logs nothing pays nothing.
 """
 
 import contextlib
 import functools
 import logging
-import time
+import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from towpath.handler.batch import jobs_in
 from towpath.handler.run import Run
@@ -16,6 +17,7 @@ from towpath.model.tracebacks import LOG_HEADING, storable
 
 _LINES = 20
 _WIDTH = 300  # characters
+_kept: "weakref.WeakSet[logging.LogRecord]" = weakref.WeakSet()  # once, for all of its handlers
 
 
 def keep_line(line: str) -> None:
@@ -24,37 +26,28 @@ def keep_line(line: str) -> None:
             run.logged = (*run.logged[1 - _LINES :], line)
 
 
-def keep(record: logging.LogRecord) -> None:
-    keep_line(line_of(record))
-
-
-def line_of(record: logging.LogRecord) -> str:
-    text = record.getMessage()[:_WIDTH]
-    if record.exc_info and (error := record.exc_info[1]) is not None:
-        text += f" ({type(error).__name__}: {str(error)[:_WIDTH]})"
-    elif record.exc_text:  # from a child process
-        text += f" ({record.exc_text.rpartition(chr(10))[2][:_WIDTH]})"
-    clock = time.strftime("%H:%M:%S", time.gmtime(record.created))
-    line = f"{clock}.{int(record.msecs):03} {record.levelname} {record.name}: {text}"
-    # One line, so that no text in it can pass for a part of the traceback.
-    return " ".join((line if len(line) <= _WIDTH else f"{line[:_WIDTH]}...").splitlines())
+def _one_line(text: str) -> str:
+    """So that no text in it can pass for a part of the traceback. Of many it has the two ends."""
+    lines = text.splitlines()
+    ends = lines if len(lines) <= 2 else [lines[0], "...", lines[-1]]
+    return " ".join(each if len(each) <= _WIDTH else f"{each[:_WIDTH]}..." for each in ends)
 
 
 @functools.cache
-def watch(on_record: Callable[[logging.LogRecord], None] = keep) -> None:
-    """A handler on the root logger would miss loggers that do not propagate, and would turn off
-    `basicConfig` and the last resort. So this wraps the method that all records pass through.
-    """
-    call_handlers = logging.Logger.callHandlers
+def watch(on_line: Callable[[str], object] = keep_line) -> None:
+    """Only streams and files. Other handlers pass records on, and may be followed by a filter."""
+    handle = logging.StreamHandler.handle
 
-    @functools.wraps(call_handlers)
-    def call_and_keep(self: logging.Logger, record: logging.LogRecord) -> None:
-        call_handlers(self, record)
-        if jobs_in():
-            with contextlib.suppress(Exception):  # a bad format is the handlers' to report
-                on_record(record)
+    @functools.wraps(handle)
+    def handle_and_keep(self: "logging.StreamHandler[Any]", record: logging.LogRecord) -> Any:
+        if (passed := handle(self, record)) and jobs_in() and record not in _kept:
+            with contextlib.suppress(Exception):  # a bad format is the handler's to report
+                written = passed if isinstance(passed, logging.LogRecord) else record
+                on_line(_one_line(self.format(written)))
+                _kept.add(record)
+        return passed
 
-    logging.Logger.callHandlers = call_and_keep  # type: ignore[method-assign]
+    logging.StreamHandler.handle = handle_and_keep  # type: ignore[assignment]
 
 
 def with_lines(traceback: str | None, lines: Sequence[str]) -> str | None:

@@ -8,7 +8,7 @@ from towpath.handler.registry import Registry, RunReport
 from towpath.handler.run import Run
 from towpath.handler.verdict import RELEASED, ChildError, encode_result, judge
 from towpath.model import tracebacks
-from towpath.model.policy import default_backoff, retry_delay
+from towpath.model.backoff import default_backoff, retry_delay
 from towpath.storage.calls.wire import Fate, Outcome
 from towpath.worker import log_tail
 from towpath.worker.executors.errors import RaisedInChild

@@ -6,13 +6,13 @@ import contextvars
 import inspect
 import logging
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from towpath.errors import Fatal, InvalidInput, LeaseLost
+from towpath.handler.calls import enclosing
 from towpath.handler.job import (
     Job,
     finish_middleware,
@@ -22,12 +22,13 @@ from towpath.handler.job import (
     watch_writes,
 )
 from towpath.handler.port import OpenTransactions
-from towpath.handler.registry import Handler
+from towpath.handler.registry import Handler, hooks_behind
 from towpath.handler.run import Context, Run
 from towpath.handler.verdict import Closing, Refused, Unhandled
 from towpath.model.exceptions import behind_frozen
 from towpath.runtime import reporting
 from towpath.runtime.blocking import result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import unwrap
 from towpath.storage.calls import work
 from towpath.worker import log_tail, outcomes
@@ -64,6 +65,7 @@ class Runner:
         self._in_thread = InThread(context.registry, context.loop)
         self._in_child: InChild | None = None
         self._variables = contextvars.copy_context()
+        self._variables.run(_leave_job)
         self._unhandled: set[str] = set()
         self._gatherings: dict[str, Gathering] = {}
         self._fetches = asyncio.Semaphore(_FETCHES)
@@ -111,7 +113,7 @@ class Runner:
         reporting.flush()
 
     async def perform(self, run: Run) -> None:
-        run.started_at = time.monotonic()
+        run.started_at = monotonic()
         task = run.task = run.task or asyncio.current_task()
         assert task
         result = error = None
@@ -130,6 +132,8 @@ class Runner:
             if not handler.executor:  # its text is no longer needed
                 run.claimed.payload = ""
             running_job.set(job)
+            if run.claimed.hooks_behind:
+                hooks_behind.set(run.claimed.hooks_behind)
             cancel.jobs = jobs = [job]
             if self._registry.around_run:
                 result = await self._call_in_middleware(run, handler, job)
@@ -155,7 +159,8 @@ class Runner:
         type = run.claimed.type
         if handler := self._registry.handlers.get(type):
             return handler
-        if type not in self._unhandled and len(self._unhandled) < 1000:
+        is_news = type not in self._unhandled and type not in self._registry.declared
+        if is_news and len(self._unhandled) < 1000:
             self._unhandled.add(type)
             log.warning(
                 "This worker has no handler for %r, so such jobs are left for one that has. After "
@@ -226,7 +231,7 @@ class Runner:
             self._finish(run, result, error)
 
     def _finish(self, run: Run, result: object, error: BaseException | None) -> None:
-        run.duration = time.monotonic() - (run.started_at or time.monotonic())
+        run.duration = monotonic() - (run.started_at or monotonic())
         run.has_ended, run.stop = True, None
         try:
             run.outcome = outcomes.decide(
@@ -246,6 +251,12 @@ async def _require_committed(run: Run) -> None:
             "committed, so the job would complete without it. Commit before returning."
         )
         run.close(Closing("failed", error=refusal))
+
+
+def _leave_job() -> None:
+    """A worker may be started inside a handler, as `eager` does. Its jobs are no part of that."""
+    enclosing.set(())
+    hooks_behind.set(None)
 
 
 def _job(run: Run) -> Job:

@@ -149,7 +149,10 @@ class Worker:
         except BaseException as error:
             failure = error
         if failure and self.started.done():
-            log.error("The worker has failed", exc_info=failure)
+            if isinstance(failure, TowpathError):
+                log.error("The worker has stopped. %s", failure)
+            else:
+                log.error("The worker has failed", exc_info=failure)
         self._end(failure)
 
     def _end(self, failure: BaseException | None = None) -> None:

@@ -70,6 +70,7 @@ def fail(how):
         "long": Declined("x" * 100_000),
         "misleading": ValueError("x\nthis.ValueError: x"),
         "group": ExceptionGroup("several", [Declined("one")]),
+        "group of two": ExceptionGroup("several", [Declined("one"), KeyError("two")]),
         "fatal": Fatal("no such card"),
     }[how]
 

@@ -96,7 +96,8 @@ class TowpathBackend(OnTowpath, BaseTaskBackend):
         if record is None:  # a throttle outlives its job, and a quick job may be pruned by now
             result = results.unrecorded(task, self.alias, added.id, job.payload)
         else:
-            record = results.as_enqueued(record) if added.created else record
+            is_eager = core_of(self.queue).after_work_added is not None
+            record = results.as_enqueued(record) if added.created and not is_eager else record
             result = results.to_result(options.without_options(task), self.alias, record)
         if added.created:
             task_enqueued.send(type(self), task_result=result)

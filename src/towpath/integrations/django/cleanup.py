@@ -18,8 +18,8 @@ from towpath.api.core import core_of
 from towpath.api.queue import Queue
 from towpath.handler.job import Job
 from towpath.handler.registry import is_async
-from towpath.integrations.django import sandbox
-from towpath.runtime.threads import thread_cleanups
+from towpath.integrations.django import sandbox, transactions
+from towpath.runtime.threads import thread_cleanups, thread_setups
 from towpath.runtime.threads import unwrap as unwrap_ending
 
 
@@ -31,6 +31,7 @@ class Cleanup:
         self._lock = threading.Lock()
         self._idle: set[BaseDatabaseWrapper] = set()  # kept open by CONN_MAX_AGE, between runs
         if _close_all not in thread_cleanups:
+            thread_setups.append(transactions.adopt_lent)
             thread_cleanups.append(_close_all)
         queue.around_worker(self._around_worker)
         queue.around_run(self._around_async_run)
@@ -100,6 +101,7 @@ def _in_use() -> list[BaseDatabaseWrapper]:
 
 def _before() -> set[BaseDatabaseWrapper]:
     """Returns the connections to leave alone: a test that runs jobs may be in a transaction."""
+    transactions.adopt_lent()
     reset_queries()  # which DEBUG would have grow with every job
     not_ours = {connection for connection in _in_use() if connection.in_atomic_block}
     for connection in set(_in_use()) - not_ours:
@@ -112,6 +114,7 @@ def _before() -> set[BaseDatabaseWrapper]:
 
 
 def _after(not_ours: set[BaseDatabaseWrapper], *, keep: bool) -> None:
+    transactions.adopt_lent()
     for connection in set(_in_use()) - not_ours:
         if connection.in_atomic_block or not keep:
             _discard(connection)
@@ -122,7 +125,7 @@ def _after(not_ours: set[BaseDatabaseWrapper], *, keep: bool) -> None:
 
 def _close_all() -> None:
     """A step's thread is about to end, and would keep its connections from the pool for good."""
-    _after(set(), keep=False)
+    _after(set(transactions.lent.get()), keep=False)
 
 
 def _discard(connection: BaseDatabaseWrapper) -> None:

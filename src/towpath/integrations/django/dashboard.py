@@ -9,13 +9,15 @@ from django.core.exceptions import PermissionDenied
 from django.db import connections
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, re_path, reverse_lazy
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from towpath.api.core import Core, core_of
 from towpath.dashboard import create_app
 from towpath.integrations.django.queues import get_queue
 from towpath.model import checks
 from towpath.runtime.blocking import result_of, run_blocking
 from towpath.runtime.reactor import Reactor
+from towpath.storage.transport import borrowed
 
 
 def _is_superuser(request: HttpRequest) -> bool:
@@ -41,12 +43,13 @@ def dashboard_urls(
     if not callable(authorize):
         checks.refuse("authorize", "a function that says whether a request may come in", authorize)
     # Django has checked the host against ALLOWED_HOSTS, and the view asks who it is.
-    app = create_app(get_queue(backend), authorize=_let_in, read_only=read_only, hosts=["*"])
+    queue = get_queue(backend)
+    app = create_app(queue, authorize=_let_in, read_only=read_only, hosts=["*"])
 
     def dashboard(request: HttpRequest, rest: str = "") -> HttpResponse:
         if authorize(request) is not True:
             raise PermissionDenied
-        return _serve(app, request, rest)
+        return _serve(_in_test_transaction(app, core_of(queue)), request, rest)
 
     # The dashboard's forms carry no token: it refuses cross-site requests by their headers.
     vars(dashboard)["csrf_exempt"] = True
@@ -57,6 +60,20 @@ def dashboard_urls(
     )
     patterns = [re_path(r"^$", view, name="dashboard"), re_path(r"^(?P<rest>.+)$", view)]
     return patterns, "towpath", f"towpath-{backend}" if backend else "towpath"
+
+
+def _in_test_transaction(app: ASGIApp, core: Core) -> ASGIApp:
+    """The app has a thread of its own, from which a TestCase's jobs could not be seen."""
+    found = run_blocking(core.enclosing())
+    if not (found and found.is_test):
+        return app
+    connection = borrowed.for_any_thread(found.connection)
+
+    async def inside(scope: Scope, receive: Receive, send: Send) -> None:
+        async with core.lending(connection):
+            await app(scope, receive, send)
+
+    return inside
 
 
 async def _let_in(request: object) -> bool:

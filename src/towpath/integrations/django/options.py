@@ -20,14 +20,9 @@ from towpath.integrations.django.framework import (
 )
 from towpath.integrations.django.queues import OnTowpath
 from towpath.model import checks
+from towpath.model.backoff import Retry, check_retry
 from towpath.model.checks import Duration
-from towpath.model.options import (
-    NewJob,
-    PortableOptions,
-    Retry,
-    check_retry,
-    given_only,
-)
+from towpath.model.options import NewJob, PortableOptions, given_only
 from towpath.tasks.task import Task as TypedTask
 
 SomeTask = TypeVar("SomeTask", bound=AnyTask)

@@ -20,7 +20,7 @@ from django.utils.module_loading import autodiscover_modules, import_string
 from towpath.api.core import core_of
 from towpath.api.queue import Queue
 from towpath.errors import InvalidInput
-from towpath.integrations.django import database
+from towpath.integrations.django import database, transactions
 from towpath.integrations.django.cleanup import Cleanup
 from towpath.model import checks
 
@@ -109,6 +109,7 @@ def _make(alias: str, options: dict[str, Any]) -> Entry:
     core.imports += (f"{APP}.discovery",)
     core.find_in_child = _for_child
     core.redirect(database.FollowSettings(entry.database))
+    core.find_enclosing = partial(transactions.find, entry.database)
     Cleanup(entry.queue)
     return entry
 

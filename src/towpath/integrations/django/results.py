@@ -21,7 +21,8 @@ from towpath.integrations.django.framework import (
     TaskResultStatus,
 )
 from towpath.model.records import JobInfo, RunInfo
-from towpath.model.tracebacks import LOG_HEADING
+from towpath.model.signatures import signature_of
+from towpath.model.tracebacks import without_log
 
 _STATUSES = {
     "pending": TaskResultStatus.READY,
@@ -31,6 +32,7 @@ _STATUSES = {
     "dlq": TaskResultStatus.FAILED,
     "cancelled": TaskResultStatus.FAILED,
 }
+_GROUP = r"^  \| ((?:Base)?ExceptionGroup): (?!.*\(1 sub-exception\)$)"
 CANCELLED = TaskError(
     exception_class_path="asyncio.exceptions.CancelledError", traceback="The job was cancelled."
 )
@@ -53,7 +55,7 @@ def bind(task: AnyTask, given: Arguments, *, follow_wrapped: bool) -> inspect.Bo
     """Raises TypeError if the task could not be called with these."""
     context = [None] * task.takes_context
     try:
-        signature = inspect.signature(task.func, follow_wrapped=follow_wrapped)
+        signature = signature_of(task.func, follow_wrapped=follow_wrapped)
         return signature.bind(*context, *given.args, **given.kwargs)
     except TypeError as error:
         raise TypeError(f"{task.module_path}(): {error}") from None
@@ -133,13 +135,17 @@ def _local(instant: datetime) -> datetime:
 
 
 def _error(message: str, traceback: str | None) -> TaskError:
-    traceback = (traceback or "").partition(f"\n{LOG_HEADING}\n")[0]
+    traceback = without_log(traceback or "")
     path = _class_path(message, traceback)
     return TaskError(exception_class_path=path, traceback=traceback or message)
 
 
 def _class_path(message: str, traceback: str) -> str:
     """The message begins with the class's bare name; the traceback puts its module before that."""
+    # The message of a group of many is its first member's. Only the traceback names the group.
+    last = traceback.rpartition("\n\n  + Exception Group Traceback")[2]
+    if traceback.endswith("-\n") and (group := re.search(_GROUP, last, re.MULTILINE)):
+        return f"builtins.{group[1]}"
     name = message.partition(":")[0]
     before = r"^(?: +\| )?((?:[\w<>]+\.)*)"
     # By the whole message, so that no line inside it can name a module for Django to import. The

@@ -70,6 +70,7 @@ class JobFacts(Struct):
     deferred: bool
     debouncing: bool
     unhandled: bool
+    is_held: bool
     follows: int | None  # the unfinished job that had its debounce key
     worker_id: int | None
     cancel_requested: bool
@@ -126,7 +127,6 @@ class Signs(Struct):
     deadlock: Deadlock | None
     old_waits: list[OldWait]  # for events, with no timeout
     quotas: list[QuotaInfo]  # those that have a line
-    sequence_behind: str | None  # the schema's quoted name
 
 
 def job_facts(job_id: int) -> Operation[JobFacts]:

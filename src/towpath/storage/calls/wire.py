@@ -42,7 +42,7 @@ class Claimed(Struct, array_like=True, gc=False):
     type: str
     payload: str | None  # None if the body is bulky, and has to be fetched
     enqueued_at: float
-    max_attempts: int
+    max_attempts: int  # 0 if its producer gave none
     waited: float
     scheduled_for: float | None = None
     attempts: int = 0
@@ -52,6 +52,7 @@ class Claimed(Struct, array_like=True, gc=False):
     lease_duration: float | None = None
     cursor: str | None = None
     headers: str | None = None
+    hooks_behind: list[str] | None = None
 
 
 OutcomeKind = Literal[
@@ -117,6 +118,14 @@ class Renewed(Struct):
     cancelled: list[int]
 
 
+class Declared(Struct, frozen=True, omit_defaults=True):
+    """A type's defaults in a worker's program, for a job whose producer gave none."""
+
+    max_attempts: int = 3
+    timeout: float | None = None
+    on_failure: Stored | None = None
+
+
 class WorkerSpec(Struct):
     host: str
     pid: int
@@ -126,6 +135,7 @@ class WorkerSpec(Struct):
     concurrency: int
     global_concurrency: int | None
     lease: float
+    declared: dict[str, Declared] = {}
 
 
 class Recovered(Struct):

@@ -16,9 +16,10 @@ from towpath.model import checks
 
 # The oldest version whose producers still work on the schema that this release installs.
 OLDEST_READER = 2
+OLDEST_WORKER = 3  # and whose workers do
 
 _ROLES = ("produce", "work", "waits", "quotas", "upkeep", "operate", "read")
-_FIRST = ("protocol.sql", "base.sql", "types.sql", "views.sql")
+_FIRST = ("protocol.sql", "base.sql", "types.sql", "views.sql", "copies.sql")
 _LAST = ("tidy.sql", "plans.sql")
 
 _LOCK = "pg_advisory_xact_lock(hashtextextended('towpath/migrate/@schema@', 0))"
@@ -40,6 +41,10 @@ def check_name(schema: object) -> str:
     if not isinstance(schema, str) or not re.fullmatch(r"(?!pg_)[A-Za-z0-9_-]{1,63}", schema):
         checks.refuse("schema", "1 to 63 letters, digits, underscores or hyphens", schema)
     return schema
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / "sql" / name).read_text("utf-8")
 
 
 @functools.cache
@@ -88,14 +93,16 @@ def _routines_and_version() -> str:
     return (
         f"{_functions()}\n"
         "DELETE FROM schema_version;\n"
-        "INSERT INTO schema_version (version, oldest_reader, checksum)\n"
-        f"VALUES ({version()}, {OLDEST_READER}, '{checksum()}');\n"
+        "INSERT INTO schema_version (version, oldest_reader, checksum, constraints)\n"
+        f"VALUES ({version()}, {OLDEST_READER}, '{checksum()}', _count_constraints());\n"
+        f"{_read('after_migration.sql')}"
     )
 
 
 def changes(schema: str, installed: int) -> str:
     """From the version `installed`, where 0 is none, to this release's; and the commit."""
-    script = "\n".join([*_migrations()[installed:], _routines_and_version() + "COMMIT;\n"])
+    steps = [_read("before_migration.sql"), *_migrations()[installed:], _routines_and_version()]
+    script = "\n".join([*steps, "COMMIT;\n"])
     return script.replace("@schema@", f'"{schema}"')
 
 
@@ -105,16 +112,16 @@ def as_one_statement(schema: str, patience: float) -> str:
     patience: for how many seconds to go on trying for the tables' locks.
     """
     steps = ", ".join(f"$step${step}$step$" for step in [*_migrations(), _routines_and_version()])
-    block = (files(__package__) / "sql" / "one_statement.sql").read_text("utf-8")
     parts = {
         "lock": _LOCK,
         "version_table": version_table(schema),
         "version": version(),
         "checksum": checksum(),
         "patience": patience,
+        "before": f"$step${_read('before_migration.sql')}$step$",
         "steps": steps,
     }
-    return block.format_map(parts).replace("@schema@", f'"{schema}"')
+    return _read("one_statement.sql").format_map(parts).replace("@schema@", f'"{schema}"')
 
 
 def script(schema: str, installed: int = 0) -> str:

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 import psycopg
 from psycopg.rows import tuple_row
 
-from towpath.errors import InvalidInput, TowpathError
+from towpath.errors import InvalidInput
 from towpath.runtime import blocking
 from towpath.storage import failures
 from towpath.storage.calls.operation import Operation, as_function
@@ -37,15 +37,16 @@ class _Call:
 
 
 def _psycopg(connection: psycopg.Connection[Any], call: _Call) -> Any:
-    # Not connection.cursor(), whose class decides what a placeholder looks like.
+    # Not connection.cursor(), whose class decides what a placeholder looks like. Nothing is
+    # prepared, since the caller may have chosen that class for the sake of a pooler.
     with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-        cursor.execute(call.sql("%s").encode(), call.values or None)
+        cursor.execute(call.sql("%s").encode(), call.values or None, prepare=False)
         return call.replies and cursor.fetchall()[0][0]
 
 
 async def _psycopg_async(connection: psycopg.AsyncConnection[Any], call: _Call) -> Any:
     async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
-        await cursor.execute(call.sql("%s").encode(), call.values or None)
+        await cursor.execute(call.sql("%s").encode(), call.values or None, prepare=False)
         return call.replies and (await cursor.fetchall())[0][0]
 
 
@@ -88,6 +89,18 @@ def _django(connection: Any, call: _Call) -> Any:
         return call.replies and cursor.fetchone()[0]
 
 
+@dataclass(frozen=True)
+class Relayed:
+    """Django's connection, for async code that blocking code has called."""
+
+    connection: object
+    to_async: Callable[[Any], Any]  # makes a function run in the thread that has the connection
+
+
+async def _relayed(relayed: Relayed, call: _Call) -> Any:
+    return await relayed.to_async(_django)(relayed.connection, call)
+
+
 def _our_own(transaction: Any, call: _Call) -> Any:
     return transaction.fetch(call.sql("${}"), call.values)
 
@@ -113,6 +126,7 @@ _BLOCKING: dict[str, _Send] = {
     "towpath.storage.transport.transaction.Transaction": _our_own,
 }
 _ASYNC: dict[str, _Send] = {
+    "towpath.storage.transport.borrowed.Relayed": _relayed,
     "psycopg.AsyncConnection": _psycopg_async,
     "asyncpg.Connection": _asyncpg,  # which a pool's proxy also claims to be
     "sqlalchemy.ext.asyncio.AsyncConnection": _sqlalchemy_async,
@@ -158,6 +172,26 @@ def is_session(connection: object) -> bool:
     return _look_up(_EITHER, connection) in (_session, _session_async)
 
 
+def is_djangos(connection: object) -> bool:
+    return _look_up(_EITHER, connection) in (_django, _relayed)
+
+
+async def outermost(connection: Any) -> object:
+    """A session's own connection, whose transaction outlasts the session's own."""
+    if _look_up(_EITHER, connection) is None:
+        raise _refusal(connection)
+    if not is_session(connection):
+        return connection
+    session = connection() if callable(connection) else connection  # a scoped one is a factory
+    if is_connection(session.bind):
+        return session.bind
+    return session.connection() if is_blocking_kind(session) else await session.connection()
+
+
+def for_any_thread(connection: Any) -> object:
+    return connection.connection if is_djangos(connection) else connection
+
+
 def is_bare(connection: object) -> bool:
     """Whether it is a driver's own, with no library around it."""
     bare = (_psycopg, _psycopg_async, _psycopg2, _asyncpg)
@@ -167,8 +201,10 @@ def is_bare(connection: object) -> bool:
 def is_in_transaction(connection: Any) -> bool:
     """Whether it has a transaction open that can still commit. It sends nothing."""
     send = _look_up(_EITHER, connection)
+    if send is _relayed:
+        return True
     if send is _django:
-        return not connection.get_autocommit()
+        return connection.connection is not None and not connection.autocommit
     if send is _asyncpg:
         return bool(connection.is_in_transaction())
     if is_bare(connection):
@@ -212,15 +248,15 @@ def _refusal(connection: object) -> InvalidInput:
     )
 
 
-def _ours(error: BaseException | None, schema: str) -> TowpathError | None:
-    """SQLAlchemy and Django raise errors of their own, with the driver's as the cause."""
+def report_of(error: BaseException | None) -> tuple[str | None, str]:
+    """The server's SQLSTATE and message. For SQLAlchemy and Django, they are in the cause."""
     while error is not None:
         if report := getattr(error, "diag", None):  # psycopg and psycopg2
-            return failures.of_ours(report.sqlstate, report.message_primary or "", schema)
+            return report.sqlstate, report.message_primary or ""
         if hasattr(error, "sqlstate") and hasattr(error, "message"):  # asyncpg
-            return failures.of_ours(error.sqlstate, error.message or "", schema)
+            return error.sqlstate, error.message or ""
         error = error.__cause__
-    return None
+    return None, ""
 
 
 def _sender(connection: object) -> Callable[[str, _Call], Awaitable[Any]]:
@@ -237,7 +273,7 @@ def _sender(connection: object) -> Callable[[str, _Call], Awaitable[Any]]:
             # run on this thread while it waits.
             return blocking.as_not_blocking(through, connection, call)
         except Exception as error:
-            if ours := _ours(error, schema):
+            if ours := failures.of_ours(*report_of(error), schema):
                 raise ours from error
             raise
 

@@ -49,6 +49,7 @@ class Connection:
         self._results: list[pq.abc.PGresult] = []
         self._is_begun = False  # a borrower has sent a statement, and `fetch` is to finish it
         self._read_again: asyncio.TimerHandle | None = None
+        self.is_checked = False  # the schema that it leads to was found whole
         self.on_notify: Callable[[str, str], None] | None = None
         self.closed = asyncio.Event()
         # Always reading, so that a connection which dies while idle is known to be dead.
@@ -144,7 +145,7 @@ class Connection:
     # While it is on loan, the reactor leaves it alone, and any one thread may use it.
 
     def can_be_lent(self) -> bool:
-        return self._set_role is None and can_wait_on_sockets()
+        return self.is_checked and self._set_role is None and can_wait_on_sockets()
 
     def lend(self) -> None:
         self._loop.remove_reader(self._socket)

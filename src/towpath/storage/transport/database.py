@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import random
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from towpath.errors import ConfigurationError, SchemaError, TowpathError
 from towpath.runtime.blocking import result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import Reactor
 from towpath.storage.calls.operation import Operation, as_procedure
 from towpath.storage.failures import (
@@ -22,7 +22,8 @@ from towpath.storage.failures import (
     ReadOnly,
     Unreachable,
 )
-from towpath.storage.locate.location import Location, locate
+from towpath.storage.locate.location import EMBEDDED, Location, locate
+from towpath.storage.locate.secrecy import HidingFrames
 from towpath.storage.transport import migrate
 from towpath.storage.transport.connection import Connection
 from towpath.storage.transport.deadline import GRACE, Deadline, transfer_time
@@ -42,9 +43,11 @@ class Settings:
     timeout: float
     password: Callable[[], str] | None = field(default=None, repr=False)
     role: str | None = None  # to act as, in place of the one that logs in
+    made_in: str | None = None  # the file that has made the Queue, which says what its project is
 
     def locate(self) -> Location:
-        return locate(self.url() if callable(self.url) else self.url)
+        with HidingFrames():
+            return locate(self.url() if callable(self.url) else self.url, self.made_in)
 
 
 class Database:
@@ -56,6 +59,7 @@ class Database:
         self.prepared = False
         self.locked_out = False  # a login was refused, and nothing has worked since
         self._preparing: asyncio.Task[None] | None = None
+        self._has_seen_schema = False
         self._migrating = False
         self._migrated_at = 0.0
         self._location: Location | None = None
@@ -122,9 +126,10 @@ class Database:
         deadline = Deadline(timeout)
         try:
             location = await self._login(deadline)
-            opened = await Connection.open(
-                location, settings.schema, deadline.left(), settings.role
-            )
+            with HidingFrames():
+                opened = await Connection.open(
+                    location, settings.schema, deadline.left(), settings.role
+                )
         except (ConfigurationError, NoPassword):
             self.locked_out = True
             raise
@@ -133,7 +138,7 @@ class Database:
             if self._location and self._location.embedded:
                 self._location = None  # looking for it again restarts it
             raise
-        self._last_connect = time.monotonic() - deadline.began
+        self._last_connect = monotonic() - deadline.began
         return opened
 
     async def _login(self, deadline: Deadline) -> Location:
@@ -155,7 +160,10 @@ class Database:
         location = None if callable(settings.url) else known
         try:
             self._location = location = location or settings.locate()
-            return location.with_password(settings.password()) if settings.password else location
+            if settings.password is None:
+                return location
+            with HidingFrames():
+                return location.with_password(settings.password())
         except TowpathError:
             raise
         except (Exception, SystemExit) as error:
@@ -167,12 +175,12 @@ class Database:
 
     # The schema
 
-    async def migrate(self) -> bool:
+    async def migrate(self, *, is_asked: bool = True) -> bool:
         deadline = Deadline(self.settings.timeout)
         changed = await self._use(
-            self.shared, deadline, lambda connection: self._migrate(connection, deadline), True
+            self.shared, deadline, lambda each: self._migrate(each, deadline, is_asked), True
         )
-        self.prepared = True
+        self.prepared = self._has_seen_schema = True
         return changed
 
     async def prepare(self, deadline: Deadline | None = None) -> None:
@@ -185,7 +193,7 @@ class Database:
         preparing = self._preparing
         if deadline and not deadline.per_step:
             await asyncio.wait([preparing], timeout=deadline.for_reply() + GRACE)
-            is_starting_server = self._location is None and self.settings.url is None
+            is_starting_server = self._location is None and self.settings.url in (None, EMBEDDED)
             if not (preparing.done() or self._migrating or is_starting_server):
                 raise NotSent(
                     f"Nothing was sent: the database gave no answer in {deadline.timeout:.3g} "
@@ -194,8 +202,10 @@ class Database:
         await asyncio.shield(preparing)
 
     async def _prepare(self) -> None:
-        if self.settings.migrate:
-            await self.migrate()
+        # A schema that has vanished is probably being restored, and a new one would be in the way.
+        is_embedded = self._location is not None and self._location.embedded
+        if self.settings.migrate and (is_embedded or not self._has_seen_schema):
+            await self.migrate(is_asked=False)
             return
         deadline, schema = Deadline(self.settings.timeout), self.settings.schema
         await self._use(
@@ -204,17 +214,18 @@ class Database:
             lambda connection: migrate.verify(connection, schema, deadline.for_reply()),
             True,
         )
-        self.prepared = True
+        self.prepared = self._has_seen_schema = True
 
-    async def _migrate(self, connection: Connection, deadline: Deadline) -> bool:
+    async def _migrate(self, connection: Connection, deadline: Deadline, is_asked: bool) -> bool:
         if not await migrate.is_behind(connection, self.settings.schema, deadline.for_reply()):
             return False
         self._migrating = True
         try:
-            changed = await migrate.migrate(connection, self.settings.schema, self.settings.timeout)
+            schema, timeout = self.settings.schema, self.settings.timeout
+            changed = await migrate.migrate(connection, schema, timeout, is_asked=is_asked)
         finally:
             self._migrating = False
-        self._migrated_at = time.monotonic()
+        self._migrated_at = monotonic()
         return changed
 
     # Calling
@@ -234,11 +245,18 @@ class Database:
         if more := transfer_time(operation.arguments):
             deadline = replace(deadline, timeout=deadline.timeout + more)
 
-        def send(connection: Connection) -> Awaitable[bytes | None]:
-            statement = as_procedure(
-                self.settings.schema, operation.signature, deadline.for_locks()
-            )
-            return connection.fetch(statement, operation.arguments, timeout=deadline.for_reply())
+        async def send(connection: Connection) -> bytes | None:
+            schema = self.settings.schema
+            statement = as_procedure(schema, operation.signature, deadline.for_locks())
+            try:
+                if not connection.is_checked:
+                    await migrate.check_copy(connection, schema, deadline.for_reply())
+                return await connection.fetch(
+                    statement, operation.arguments, timeout=deadline.for_reply()
+                )
+            except SchemaError:
+                await migrate.refuse_newer(connection, schema, deadline.for_reply())
+                raise
 
         if pool is None:
             cannot_queue = urgent or deadline.per_step

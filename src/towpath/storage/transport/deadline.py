@@ -1,9 +1,10 @@
 """How long a call may take."""
 
 import math
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from towpath.runtime.clock import monotonic
 
 # The server stops waiting for locks at the deadline. This much longer is allowed for it to say so,
 # which is a sure answer where a dropped connection is not.
@@ -26,11 +27,11 @@ class Deadline:
 
     timeout: float
     per_step: bool = False
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=monotonic)
     lock_patience: float = math.inf
 
     def left(self) -> float:
-        return max(self.began + self.timeout - time.monotonic(), 0)
+        return max(self.began + self.timeout - monotonic(), 0)
 
     def is_near(self) -> bool:
         """Too near for another try."""

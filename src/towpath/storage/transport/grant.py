@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 from towpath.errors import TowpathError
 from towpath.runtime.blocking import promise, result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import wait_for
 from towpath.storage.calls import work
 from towpath.storage.calls.operation import Operation
@@ -54,7 +54,7 @@ class Grant:
             raise
 
     def cool_down(self, duration: float) -> None:
-        self._cool_downs.append(time.monotonic() + duration)
+        self._cool_downs.append(monotonic() + duration)
         self._database.reactor.soon(self._wake.set)
 
     def release(self) -> Future[None]:
@@ -64,7 +64,7 @@ class Grant:
 
     async def _hold(self, limit: int, fence: Fence | None, acquired: Future[Acquired]) -> None:
         await self._database.prepare()
-        asked_at = time.monotonic()
+        asked_at = monotonic()
         acquire = work.acquire_lease(self._name, limit, self._ttl, fence)
         reply = await self._database.execute(acquire, timeout=10)
         acquired.set_result(reply)
@@ -88,17 +88,17 @@ class Grant:
         due_at = renewed_at + self._ttl / 3
         try:
             while not self._releasing:
-                await wait_for(self._wake, due_at - time.monotonic())
+                await wait_for(self._wake, due_at - monotonic())
                 self._wake.clear()
                 if self._releasing:
                     break
-                sent_at = time.monotonic()
+                sent_at = monotonic()
                 try:
                     await self._send_cool_downs()
                     renew = work.renew_lease(self._name, token, self._ttl)
                     owned = await self._send(renew)
                 except TowpathError:
-                    due_at = time.monotonic() + min(self._ttl / 10, 1)
+                    due_at = monotonic() + min(self._ttl / 10, 1)
                     continue
                 lapse.cancel()
                 lapse, due_at = self._lapse_timer(sent_at), sent_at + self._ttl / 3
@@ -109,7 +109,7 @@ class Grant:
 
     async def _send_cool_downs(self) -> None:
         while self._cool_downs:
-            remaining = max(self._cool_downs[0] - time.monotonic(), 0)
+            remaining = max(self._cool_downs[0] - monotonic(), 0)
             cool_down = work.cool_down(self._name, remaining)
             await self._send(cool_down)
             del self._cool_downs[0]
@@ -117,7 +117,7 @@ class Grant:
     def _lapse_timer(self, renewed_at: float) -> asyncio.TimerHandle:
         # A little early, so that the holder has stopped by the time another can be granted it.
         lapses_at = renewed_at + self._ttl - min(self._ttl / 10, 1)
-        return self._database.reactor.loop.call_later(lapses_at - time.monotonic(), self._lose)
+        return self._database.reactor.loop.call_later(lapses_at - monotonic(), self._lose)
 
     async def _send(self, operation: Operation[T]) -> T:
         timeout = min(max(self._ttl / 3, 3), 10)

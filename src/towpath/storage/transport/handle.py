@@ -1,7 +1,8 @@
 """A Database that opens on first use, and afresh after a close, a fork or a change of route."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from towpath.storage.calls.wire import JobSpec
 from towpath.storage.transport import borrowed, migrate
 from towpath.storage.transport.batcher import Batcher, can_share
 from towpath.storage.transport.database import Database, Settings
+from towpath.storage.transport.lent import Enclosing, Finder, LentDatabase, call_in_test
 from towpath.storage.transport.waiters import Waiters
 
 T = TypeVar("T")
@@ -56,6 +58,8 @@ class Handle:
         self._routes: list[Route] = []
         self._by_pid: dict[int, _InProcess] = {}
         self._caller_migrates = False
+        self.find_enclosing: Finder | None = None  # a framework's
+        self.lent: LentDatabase | None = None
 
     @property
     def _here(self) -> _InProcess:
@@ -75,7 +79,7 @@ class Handle:
 
     @property
     def database(self) -> Database:
-        return self._opened().database
+        return self.lent or self._opened().database
 
     def redirect(self, route: Route) -> None:
         self._routes.append(route)
@@ -97,18 +101,46 @@ class Handle:
         if opened := self._here.opened:
             opened.database.reactor.soon(opened.database.close_idle)
 
+    async def enclosing(self) -> Enclosing | None:
+        return await self.find_enclosing() if self.find_enclosing else None
+
+    async def joined(self, connection: object) -> object:
+        """For a call that joins a transaction: the connection that it was given, or else one that
+        a framework has a transaction open on.
+        """
+        if connection is None and self.find_enclosing and (found := await self.find_enclosing()):
+            return found.connection
+        return connection
+
+    @contextlib.asynccontextmanager
+    async def lending(self, connection: object) -> AsyncIterator[None]:
+        """Makes all of the queue's own calls in that connection's transaction, if it has one."""
+        await self._prepare_for_caller()
+        database = LentDatabase(self.settings, connection)
+        try:
+            self.lent = database if await database.open() else None
+            yield
+        finally:
+            self.lent = None
+            await result_of(database.stop())
+
     async def call(self, operation: Operation[T], connection: object = None) -> T:
         """In a transaction of its own, or else in the one that `connection` has open."""
-        if connection is None:
-            return await self.database.call(operation)
-        run, settings = borrowed.runner(connection), self.settings
+        if connection is not None:
+            run = borrowed.runner(connection)
+            await self._prepare_for_caller()
+            return await run(self.settings.schema, operation)
+        if not self.lent and (found := await self.enclosing()) and found.is_test:
+            return await call_in_test(found.connection, self.settings.schema, operation)
+        return await self.database.call(operation)
+
+    async def _prepare_for_caller(self) -> None:
         # A caller that has migrated may not have committed yet, and would then wait for itself.
-        if settings.migrate and not self._caller_migrates and not self.database.prepared:
+        if self.settings.migrate and not self._caller_migrates and not self.database.prepared:
             await result_of(self.database.reactor.submit(self.database.prepare()))
-        return await run(settings.schema, operation)
 
     async def enqueue(self, specs: list[JobSpec], connection: object) -> list[Enqueued]:
-        if connection is None and len(specs) == 1 and can_share(specs[0]):
+        if connection is None and len(specs) == 1 and can_share(specs[0]) and not self.lent:
             batcher = self._opened().batchers["dedup_key" in specs[0].options]
             return [await batcher.enqueue(specs[0])]
         return await self.call(produce.enqueue(specs), connection)

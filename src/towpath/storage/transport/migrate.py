@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from towpath.errors import SchemaError
+from towpath.runtime.clock import monotonic
 from towpath.storage import failures
+from towpath.storage.calls.operation import as_procedure
 from towpath.storage.schema import script as schema
 from towpath.storage.transport.borrowed import Fetcher
 from towpath.storage.transport.connection import Connection
@@ -51,11 +52,20 @@ async def _read(fetch: Callable[[str], Awaitable[str | bytes | None]], name: str
     )
     installed = msgspec.json.decode(row or b"{}", type=_Installed)
     if installed.oldest_reader > schema.version():
-        raise SchemaError(
-            f'The schema "{name}" is at version {installed.version}, too new for this release of '
-            f"towpath, which knows version {schema.version()}. Upgrade towpath."
-        )
+        raise failures.too_new(name, installed.version, schema.version())
     return installed
+
+
+async def refuse_newer(connection: Connection, name: str, timeout: float) -> None:
+    """After a call has missed its routine. A later release drops those that it cannot serve."""
+    if (version := (await _installed(connection, name, timeout)).version) > schema.version():
+        raise failures.too_new(name, version, schema.version())
+
+
+async def check_copy(connection: Connection, name: str, timeout: float) -> None:
+    """A new connection may lead to another copy of the database than the last one did."""
+    await connection.fetch(as_procedure(name, "check_copy_v1()"), (), timeout=timeout)
+    connection.is_checked = True
 
 
 async def verify(connection: Connection, name: str, timeout: float) -> None:
@@ -74,7 +84,7 @@ async def migrate_within(fetch: Fetcher, name: str, timeout: float) -> bool:
     return behind
 
 
-async def migrate(connection: Connection, name: str, timeout: float) -> bool:
+async def migrate(connection: Connection, name: str, timeout: float, *, is_asked: bool) -> bool:
     """Returns whether this call changed anything. It is one transaction, so a kill does no harm."""
     try:
         await connection.fetch(schema.opening(name).encode(), timeout=timeout)
@@ -82,6 +92,8 @@ async def migrate(connection: Connection, name: str, timeout: float) -> bool:
         if not installed.is_behind():
             await connection.fetch(b"COMMIT", timeout=timeout)
             return False
+        if not is_asked and 0 < installed.version < schema.OLDEST_WORKER:
+            await _refuse_if_in_use(connection, name, installed.version, timeout)
         await _apply(connection, schema.changes(name, installed.version).encode(), timeout)
     except BaseException:
         connection.close()  # which rolls back
@@ -90,11 +102,31 @@ async def migrate(connection: Connection, name: str, timeout: float) -> bool:
     return True
 
 
+async def _refuse_if_in_use(
+    connection: Connection, name: str, version: int, timeout: float
+) -> None:
+    """One laptop with a newer release must not stop a fleet."""
+    users = f'SELECT true FROM "{name}"._online_worker'
+    if version < schema.OLDEST_READER:  # its producers would stop too
+        users += (
+            " UNION ALL SELECT true FROM pg_stat_activity WHERE datname = current_database()"
+            f""" AND (starts_with(query, 'CALL "{name}"._')"""
+            " OR (application_name = 'towpath' AND backend_start IS NULL))"  # another role's
+        )
+    if await connection.fetch(f"SELECT ({users} LIMIT 1)".encode(), timeout=timeout):
+        raise SchemaError(
+            f'The schema "{name}" is at version {version}, and processes of an earlier release are '
+            f"using it. They could not go on at version {schema.version()}, which this release "
+            "needs, so nothing was changed. Stop them and run `towpath migrate`, or use their "
+            "release here."
+        )
+
+
 async def _apply(connection: Connection, changes: bytes, timeout: float) -> None:
     """While a try waits for a table, so does the whole queue. Between tries this keeps the right to
     migrate and nothing else, so that other processes cannot fill the pause with tries of their own.
     """
-    give_up_at = time.monotonic() + timeout
+    give_up_at = monotonic() + timeout
     await connection.fetch(_WATCH_CLIENT, timeout=timeout)
     while True:
         try:
@@ -103,5 +135,5 @@ async def _apply(connection: Connection, changes: bytes, timeout: float) -> None
         except failures.Contended:
             await connection.fetch(b"ROLLBACK TO unchanged", timeout=timeout)
             await asyncio.sleep(_PAUSE)
-            if time.monotonic() >= give_up_at:
+            if monotonic() >= give_up_at:
                 raise

@@ -6,8 +6,15 @@ import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from towpath.errors import ConfigurationError, DatabaseUnavailable, TowpathError
-from towpath.storage.failures import ConnectionLost, Contended, NotAdmitted, ReadOnly, TooSlow
+from towpath.errors import ConfigurationError, DatabaseUnavailable, SchemaError, TowpathError
+from towpath.storage.failures import (
+    ConnectionLost,
+    Contended,
+    NotAdmitted,
+    ReadOnly,
+    TooNew,
+    TooSlow,
+)
 
 T = TypeVar("T")
 
@@ -15,7 +22,7 @@ log = logging.getLogger("towpath")
 
 DUTY_TIMEOUT = 10  # the longest that a silent socket holds up a duty
 _LONGEST_BACKOFF = 2
-_SHARED = (DatabaseUnavailable, ConfigurationError)  # causes that all parts meet alike
+_SHARED = (DatabaseUnavailable, ConfigurationError, SchemaError)  # all parts meet these alike
 
 
 class Outage:
@@ -24,6 +31,8 @@ class Outage:
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
         self._causes: dict[str, object] = {}  # what each failing part last met
+        self.fatal: TooNew | None = None  # no waiting will mend it, so the process has to stop
+        self.on_fatal: Callable[[], object] = tuple
 
     def is_failing(self, part: str) -> bool:
         return part in self._counts
@@ -32,7 +41,10 @@ class Outage:
         """Returns how long to wait before the next try."""
         count = self._counts[part] = self._counts.get(part, 0) + 1
         cause = next((kind for kind in _SHARED if isinstance(error, kind)), (part, type(error)))
-        if cause not in self._causes.values():
+        if isinstance(error, TooNew):
+            self.fatal = self.fatal or error
+            self.on_fatal()
+        elif cause not in self._causes.values():
             if cause is DatabaseUnavailable:
                 log.warning("Waiting for the database. %s", error)
             else:

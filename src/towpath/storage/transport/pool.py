@@ -6,9 +6,9 @@ caller only as a timeout. Here the caller connects, and gets the cause at once.
 
 import asyncio
 import copy
-import time
 from collections.abc import Awaitable, Callable
 
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import wait_for
 from towpath.storage.failures import NoRoom, NotSent
 from towpath.storage.transport.connection import Connection
@@ -100,7 +100,7 @@ class Pools:
 
     def has_room(self) -> bool:
         """Whether a call that finds no idle connection can be expected to get a new one."""
-        return not self._line and time.monotonic() >= self._refused_until
+        return not self._line and monotonic() >= self._refused_until
 
     def recall_loan(self) -> None:
         recall, self.recall = self.recall, None
@@ -111,11 +111,11 @@ class Pools:
         if pool.has_idle() and (pool.first or not self._line):
             return self._use(pool)
         while True:
-            if time.monotonic() >= self._refused_until or not self._count():
+            if monotonic() >= self._refused_until or not self._count():
                 try:
                     return await self._connect(pool, deadline.left())
                 except NoRoom as refusal:
-                    self._refusal, self._refused_until = refusal, time.monotonic() + REFUSAL_LASTS
+                    self._refusal, self._refused_until = refusal, monotonic() + REFUSAL_LASTS
             if connection := await self._wait_in_line(pool, deadline):
                 return connection
 
@@ -158,7 +158,7 @@ class Pools:
                     return self._use(lender)
                 if not self._count() or deadline.is_near():
                     raise copy.copy(self._refusal)
-                if (lasts := self._refused_until - time.monotonic()) <= 0:
+                if (lasts := self._refused_until - monotonic()) <= 0:
                     return None
                 turn.clear()
                 await wait_for(turn, min(lasts, deadline.left()))

@@ -5,10 +5,10 @@ A notification for each ending would cost every job a global lock at commit.
 
 import asyncio
 import copy
-import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from towpath.runtime.clock import monotonic
 from towpath.runtime.platform import new_future
 from towpath.runtime.reactor import closed, wait_for
 from towpath.storage.calls import waiting
@@ -49,7 +49,7 @@ class Waiters:
 
     def add(self, job_id: int, timeout: float) -> Future[bytes]:
         """Gives the reply of `get_job`, once the job has ended or the time is up."""
-        now = time.monotonic()
+        now = monotonic()
         waiter = _Waiter(job_id, now, now + timeout, new_future())
         if not self._database.reactor.soon(self._admit, waiter):
             waiter.reply.set_exception(closed())
@@ -66,7 +66,7 @@ class Waiters:
     async def _poll(self) -> None:
         while self._by_time:
             self._arrived.clear()
-            now = time.monotonic()
+            now = monotonic()
             due = sorted(at for at in self._by_time if at <= now)
             if not due:
                 await wait_for(self._arrived, min(self._by_time) - now)
@@ -84,11 +84,11 @@ class Waiters:
 
     async def _look(self, waiters: list[_Waiter]) -> int:
         """Returns how many of them were looked at."""
-        now = time.monotonic()
+        now = monotonic()
         ids = [waiter.job_id for waiter in waiters]
         overdue = [waiter.until <= now for waiter in waiters]
         found = await self._database.execute(waiting.ended_among(ids, overdue))
-        now = time.monotonic()
+        now = monotonic()
         for place, waiter in enumerate(waiters[: found.looked_at], 1):
             if place in found.jobs:
                 if waiter.reply.set_running_or_notify_cancel():

@@ -1,9 +1,9 @@
 """The round trip that hands in finished runs and claims new ones."""
 
-import time
 from collections.abc import Sequence
 
 from towpath.handler.run import Context, Run
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import work
 from towpath.storage.calls.wire import Exchanged, Outcome
 from towpath.storage.failures import ConnectionLost, TooSlow
@@ -47,7 +47,7 @@ class Exchange:
             context.claiming = max(self.wanted - freed, 0)
             if not (batch.runs or self.wanted or orphans):
                 return None
-            sent_at, self.claim_in_flight = time.monotonic(), self.wanted > 0
+            sent_at, self.claim_in_flight = monotonic(), self.wanted > 0
             reply = await self._send(pool, batch, orphans, self.wanted)
         except Exception as error:
             self._size.failed()

@@ -1,12 +1,12 @@
 """A worker's bookmark of scan floors, and when to refresh it; see sql/work/floors.sql."""
 
 import itertools
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
 
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import work
 from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import Bookmark, Exchanged
@@ -31,7 +31,7 @@ class Floors:
         self._queues: dict[str, _Queue] = {}  # the most recently claimed from last
         self._touched: set[str] = set()  # since the last survey
         self._claimed = 0
-        self._surveyed_at = time.monotonic()
+        self._surveyed_at = monotonic()
 
     def bookmark(self, queues: Iterable[str] | None = None) -> bytes | None:
         """With the floors of those queues, or else of the latest to be claimed from."""
@@ -62,7 +62,7 @@ class Floors:
 
     def survey_is_due(self) -> bool:
         # Only claims leave dead entries behind, so an idle worker asks nothing.
-        since = time.monotonic() - self._surveyed_at
+        since = monotonic() - self._surveyed_at
         return self._claimed > 0 and since >= (0.05 if self._claimed >= 100 else 1)
 
     def survey(self) -> Operation[Bookmark]:
@@ -72,7 +72,7 @@ class Floors:
         else:
             names = [n for n in self._touched if self._queues[n].claimed >= _WORTH_A_SURVEY]
         self._touched.clear()
-        self._claimed, self._surveyed_at = 0, time.monotonic()
+        self._claimed, self._surveyed_at = 0, monotonic()
         ranks = {name: list(self._queues[name].ranks) for name in names}
         return work.survey(self.bookmark(names), ranks)
 

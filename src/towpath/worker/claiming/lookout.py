@@ -8,10 +8,10 @@ One that is busy or dead gives no notice, and costs that moment.
 
 import asyncio
 import random
-import time
 from collections.abc import Callable
 
 from towpath.handler.run import Context
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import work
 from towpath.storage.transport.pool import Pool
 
@@ -64,11 +64,11 @@ class Lookout:
         self._covered.clear()
 
     async def found_nothing(self, pool: Pool) -> None:
-        if self._unanswered and time.monotonic() > self._rest_until:
+        if self._unanswered and monotonic() > self._rest_until:
             queues, self._unanswered = list(self._unanswered), set()
             notice = work.give_notice(self._context.worker_id, queues)
             if not await self._context.database.execute(notice, pool, self._timeout):
-                self._rest_until = time.monotonic() + _REST
+                self._rest_until = monotonic() + _REST
 
     async def repeat_dropped(self, pool: Pool) -> None:
         if self._dropped:

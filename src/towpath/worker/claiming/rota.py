@@ -8,10 +8,10 @@ import contextlib
 import heapq
 import itertools
 import math
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls.wire import Exchanged, Head
 
 _FEW = 8  # of the best are named in an exchange
@@ -77,12 +77,12 @@ class Rota:
         self._poll_at = 0
 
     def poll_is_due(self) -> bool:
-        return time.monotonic() >= self._poll_at
+        return monotonic() >= self._poll_at
 
     @contextlib.contextmanager
     def polling(self) -> Iterator[list[Head]]:
         """Yields a list for the heads of all queues. What is hinted meanwhile is kept."""
-        began_at, heads = time.monotonic(), list[Head]()
+        began_at, heads = monotonic(), list[Head]()
         self._hinted.clear()
         self._poll_at = math.inf
         try:
@@ -92,12 +92,12 @@ class Rota:
             raise
         self._update([*self._by_rank, *self._by_time], heads, overdue_rest=0)
         # It reads every queue that has work, so with very many it is kept to a tenth of the time.
-        rest = 10 * min(time.monotonic() - began_at, self._polling_interval)
+        rest = 10 * min(monotonic() - began_at, self._polling_interval)
         self._poll_at = min(self._poll_at, began_at + max(self._polling_interval, rest))
 
     def next_visit(self, finished: Iterable[str]) -> Visit:
         """`finished` has the queues of the runs that are handed in, which may have made room."""
-        now = time.monotonic()
+        now = monotonic()
         while (soonest := self._by_time.first(1)) and soonest[0][0] <= now:
             self._by_time.put(soonest[0][1], None)
             self._hinted[soonest[0][1]] = None
@@ -116,11 +116,11 @@ class Rota:
     def idle_for(self) -> float:
         if self._hinted or self._by_rank:
             return 0
-        return min([self._poll_at, *(at for at, _ in self._by_time.first(1))]) - time.monotonic()
+        return min([self._poll_at, *(at for at, _ in self._by_time.first(1))]) - monotonic()
 
     def _update(self, queues: list[str], heads: list[Head], overdue_rest: float) -> None:
         """A queue with no head has no work."""
-        now = time.monotonic()
+        now = monotonic()
         found = {head.queue: head for head in heads}
         for name in dict.fromkeys([*queues, *found]):
             head = found.get(name) or Head(name, None, None)

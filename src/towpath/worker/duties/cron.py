@@ -1,5 +1,6 @@
 """Enqueues a job for each tick of each schedule."""
 
+import contextlib
 import logging
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -33,6 +34,11 @@ class Cron:
 
     async def perform(self) -> float | None:
         execute = self._database.execute
+        for name in list(self._unreadable):  # it may have been repaired since
+            timing = await execute(schedules.get_timing(name), timeout=DUTY_TIMEOUT)
+            with contextlib.suppress(InvalidInput):
+                if timing is None or timing.recurrence():
+                    self._unreadable.remove(name)
         for _ in range(_ROUNDS):
             claim = schedules.claim(list(self._declared), list(self._unreadable), self._batch.size)
             due = await execute(claim, timeout=DUTY_TIMEOUT)

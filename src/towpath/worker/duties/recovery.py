@@ -1,9 +1,9 @@
 """Takes back the jobs of workers that have stopped renewing their leases."""
 
 import logging
-import time
 
 from towpath.errors import DatabaseUnavailable
+from towpath.runtime.clock import monotonic
 from towpath.storage.calls import read, upkeep
 from towpath.storage.failures import ConnectionLost, ReadOnly, Unreachable
 from towpath.storage.transport.database import Database
@@ -27,8 +27,8 @@ class Recovery:
         if self._was_cut_off:
             # Live workers were probably cut off too, and should get to renew first.
             await self._database.execute(read.now(), timeout=DUTY_TIMEOUT)
-            self._was_cut_off, self._not_before = False, time.monotonic() + _GRACE
-        if (wait := self._not_before - time.monotonic()) > 0:
+            self._was_cut_off, self._not_before = False, monotonic() + _GRACE
+        if (wait := self._not_before - monotonic()) > 0:
             return wait
         limit = self._batch.size
         try:

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from towpath.handler.job import Job, note_ending, running_job, watch_writes
-from towpath.handler.registry import Hook
+from towpath.handler.registry import Hook, hooks_behind
 from towpath.handler.verdict import encode_result
 from towpath.runtime.threads import Ending
 from towpath.storage.calls.wire import Claimed, Fence
-from towpath.worker.executors import calling, relay
+from towpath.worker.executors import calling, output, relay
 from towpath.worker.executors.calling import attempt
 from towpath.worker.executors.errors import Packed
 from towpath.worker.executors.link import DRAIN, INTERRUPT, Line, Parent, Reply
@@ -61,6 +61,7 @@ def serve(pipe: Connection, replies: Connection, parent_pid: int) -> None:
     # does nothing, unlike SIG_IGN, is not passed on to programs that a job starts.
     _for_life.enter_context(forks.handling(forks.STOP_SIGNALS, lambda *_: None))
     _tie_to_parent(parent_pid)
+    output.write_by_line()
     # One loop for all its jobs, as in the parent, so that handlers may keep clients between them.
     with asyncio.Runner() as runner, contextlib.suppress(EOFError):
         escapes.contain_tasks(runner.get_loop())
@@ -92,6 +93,7 @@ class _Server:
 
     def perform(self, assignment: Assignment) -> Done:
         self._line = line = Line(self._pipe)
+        output.discard_if_unread()
         try:
             endings, error = attempt(self._set_up_and_call, assignment)
             endings = endings or [Ending(error=error)] * len(assignment.claims)
@@ -114,6 +116,7 @@ class _Server:
             Job(claimed, Parent(line, place, fence, assignment.schema, lease, retry_on))
             for place, (claimed, fence, lease) in enumerate(assignment.claims)
         ]
+        self._variables.run(hooks_behind.set, assignment.claims[0][0].hooks_behind)
         line.tell(BEGIN)  # only now, so that starting a child does not count towards a timeout
         call = partial(self._call, function, assignment.is_batch)
         return self._variables.copy().run(calling.in_middleware, [*map(Hook, hooks)], jobs, call)

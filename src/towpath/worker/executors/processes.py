@@ -29,9 +29,10 @@ from towpath.handler.verdict import ChildError, Closing
 from towpath.model import checks, codec, tracebacks
 from towpath.model.policy import WorkerSettings
 from towpath.runtime.blocking import run_blocking
+from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import DaemonThreads, Ending
 from towpath.worker import log_tail
-from towpath.worker.executors import calling, relay
+from towpath.worker.executors import calling, output, relay
 from towpath.worker.executors import child as protocol
 from towpath.worker.executors.errors import Packed
 from towpath.worker.executors.link import DRAIN, Asked, Reply
@@ -58,6 +59,7 @@ class _Child:
         multiprocessing.resource_tracker.ensure_running()  # first, as it unblocks these signals
         # The child inherits this, and so is safe from them until it has handlers of its own.
         signal.pthread_sigmask(signal.SIG_BLOCK, forks.STOP_SIGNALS)
+        output.discard_if_unread()
         with theirs, heard:
             self.process.start()
         self.jobs = 0
@@ -105,9 +107,9 @@ class _Child:
             self.pipe.send(None)
 
     def death(self) -> ChildError:
-        give_up_at = time.monotonic() + _EXIT_GRACE
+        give_up_at = monotonic() + _EXIT_GRACE
         # Not a join, which returns with no code if another thread's start() has just reaped it.
-        while self.process.exitcode is None and time.monotonic() < give_up_at:
+        while self.process.exitcode is None and monotonic() < give_up_at:
             time.sleep(0.01)
         self.kill()
         if (code := self.process.exitcode or 0) >= 0:
@@ -230,11 +232,11 @@ class InChild:
         self._starters.shutdown()
 
     def _retire(self, children: list[_Child]) -> None:
-        give_up_at = time.monotonic() + _EXIT_GRACE
+        give_up_at = monotonic() + _EXIT_GRACE
         for child in children:
             child.dismiss()
         for child in children:
-            child.process.join(max(give_up_at - time.monotonic(), 0))
+            child.process.join(max(give_up_at - monotonic(), 0))
             child.kill()
             self._all.discard(child)
 

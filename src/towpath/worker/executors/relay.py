@@ -43,7 +43,6 @@ def deliver(relayed: Relayed) -> None:
                 if record.levelno >= handler.level:
                     handler.handle(record)
             logger = logger.parent if logger.propagate else None
-        log_tail.keep(record)
 
 
 def install(send: Callable[[object], bool], worker_levels: dict[str, int]) -> None:
@@ -60,10 +59,9 @@ def install(send: Callable[[object], bool], worker_levels: dict[str, int]) -> No
 class _Relay(logging.Handler):
     send: Callable[[object], bool]
 
-    def send_line(self, record: logging.LogRecord) -> None:
-        """At once, since a child that is killed says no more. A relayed record needs none."""
-        if not vars(record).pop("_relayed", False):
-            self.send(log_tail.line_of(record))
+    def send_line(self, line: str) -> None:
+        """At once, since a child that is killed says no more."""
+        self.send(line)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -74,7 +72,6 @@ class _Relay(logging.Handler):
                 for name, value in fields.items()
             }
             tracked = getattr(sys.modules.get("sentry_sdk"), "is_initialized", bool)()
-            vars(record)["_relayed"] = True
             if not self.send(Relayed(logging.makeLogRecord(plain), tracked)):
                 print(text, file=sys.stderr)
         except Exception:

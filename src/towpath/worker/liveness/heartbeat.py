@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Iterable
 
 from towpath.handler.run import Context, Run
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import wait_for
 from towpath.storage.calls import work
 from towpath.storage.calls.wire import WorkerSpec
@@ -41,7 +41,7 @@ class Heartbeat:
 
     def expect(self, runs: list[Run]) -> None:
         """Before they start. They are of one claim, whose reply may have been long on its way."""
-        now = time.monotonic()
+        now = monotonic()
         is_late = now - runs[0].renewed_at > (self._context.settings.lease - self._usual) / 4
         if is_late or any(run.claimed.lease_duration for run in runs):
             self._interrupt_lapsed(runs, now)
@@ -49,15 +49,15 @@ class Heartbeat:
             self._plan_lapse.set()
 
     async def renew(self) -> None:
-        last = time.monotonic()
+        last = monotonic()
         with self._database.own_pool(first=True) as self._pool:
             while True:
                 self._plan_beat.clear()
                 due_at = min([last + self._usual, *map(self._renewal_due, self._context.held)])
-                if not self._hurried and due_at > time.monotonic():
-                    await wait_for(self._plan_beat, due_at - time.monotonic())
+                if not self._hurried and due_at > monotonic():
+                    await wait_for(self._plan_beat, due_at - monotonic())
                     continue
-                self._hurried, last = False, time.monotonic()
+                self._hurried, last = False, monotonic()
                 try:
                     await self._beat(last)
                 except Exception as error:
@@ -74,7 +74,7 @@ class Heartbeat:
         try:
             while True:
                 self._plan_lapse.clear()
-                now = time.monotonic()
+                now = monotonic()
                 self._looks_at = min(self._interrupt_lapsed(self._context.held, now), now + 1)
                 await wait_for(self._plan_lapse, self._looks_at - now)
         finally:
@@ -82,7 +82,7 @@ class Heartbeat:
 
     def is_stuck(self) -> bool:
         """For any thread: whether the reactor is long overdue, and so renews nothing."""
-        return time.monotonic() - self._looks_at > min(max(self._context.settings.lease / 2, 1), 10)
+        return monotonic() - self._looks_at > min(max(self._context.settings.lease / 2, 1), 10)
 
     def _interrupt_lapsed(self, runs: Iterable[Run], now: float) -> float:
         """Returns when to look again, which is soon enough for a run claimed meanwhile."""

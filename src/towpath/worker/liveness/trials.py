@@ -15,10 +15,10 @@ at the worker's lease and doubles with each further crash, so even a slow killer
 import asyncio
 import logging
 import random
-import time
 from collections.abc import Callable
 
 from towpath.handler.run import Context, Run
+from towpath.runtime.clock import monotonic
 from towpath.worker.liveness.heartbeat import Heartbeat
 
 log = logging.getLogger("towpath")
@@ -121,9 +121,9 @@ class Trials:
         self, condition: Callable[[], bool], group: list[Run], patience: float
     ) -> None:
         """Or until all of the group have been handed in."""
-        give_up_at = time.monotonic() + patience
+        give_up_at = monotonic() + patience
         held = self._context.held
-        while not held.isdisjoint(group) and not condition() and time.monotonic() < give_up_at:
+        while not held.isdisjoint(group) and not condition() and monotonic() < give_up_at:
             # One that is interrupted goes to the runner, which hands it in without running it.
             self._let_go([run for run in self.suspects if run.interruption])
             await asyncio.sleep(0.01)

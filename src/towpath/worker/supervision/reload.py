@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib.util import cache_from_source
 from pathlib import Path
 
+from towpath.runtime.clock import monotonic
 from towpath.worker.supervision.supervisor import Supervisor
 
 log = logging.getLogger("towpath")
@@ -41,9 +42,9 @@ class _Sources:
         self._look_at = 0.0
 
     def have_changed(self) -> bool:
-        if not self._changed and (began := time.monotonic()) >= self._look_at:
+        if not self._changed and (began := monotonic()) >= self._look_at:
             paths = sorted({path for path, *_ in self._seen ^ set(self._scan())})
-            self._look_at = began + max(_INTERVAL, 5 * (time.monotonic() - began))
+            self._look_at = began + max(_INTERVAL, 5 * (monotonic() - began))
             if paths:
                 self._changed = True
                 log.info("%s has changed, so the worker restarts", os.path.relpath(paths[0]))

@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from towpath.runtime.clock import monotonic
+
 log = logging.getLogger("towpath")
 
 _VARIABLE = "TOWPATH_SUPERVISION"
@@ -77,7 +79,7 @@ class WorkerProcess:
                 command, env=variables, pass_fds=[theirs.fileno()], **options
             )
         self._link.setblocking(False)
-        self.born = time.monotonic()
+        self.born = monotonic()
         self.started = False
 
     def poll(self) -> int | None:
@@ -153,7 +155,7 @@ class Supervisor:
                         slot.failed_starts = 0
                     if code is not None and not self.signals:
                         self._bury(slot, child, code, proven)
-                elif time.monotonic() >= slot.start_at:
+                elif monotonic() >= slot.start_at:
                     slot.child = WorkerProcess(self._command, slot.number)
             left = [slot for slot in slots if slot.start_at < math.inf]
             hopeless = left and all(slot.failed_starts >= _FAILED_STARTS for slot in left)
@@ -170,7 +172,7 @@ class Supervisor:
                 slot.start_at = math.inf
                 return
             self._failed = True  # the jobs that it held may outlast the burst
-        now = time.monotonic()
+        now = monotonic()
         slot.failed_starts += not child.started
         slot.deaths = 1 if child.started and now - child.born > _STEADY else slot.deaths + 1
         wait = min(_FIRST_BACKOFF * 2 ** min(slot.deaths - 1, 10), _LONGEST_BACKOFF)
@@ -183,11 +185,11 @@ class Supervisor:
         patience = self._shutdown_timeout
         if not self.signals and patience == math.inf:
             patience = _RESTART_DRAIN
-        hand_back_at, kill_at = time.monotonic() + patience, math.inf
+        hand_back_at, kill_at = monotonic() + patience, math.inf
         for child in children:
             child.order(_DRAIN)
         while running := [child for child in children if child.poll() is None]:
-            now = time.monotonic()
+            now = monotonic()
             if kill_at == math.inf and (self.signals > 1 or now >= hand_back_at):
                 kill_at = now + _KILL_AFTER
                 for child in running:

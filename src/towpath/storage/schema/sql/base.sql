@@ -47,6 +47,35 @@ CREATE OR REPLACE FUNCTION _may_notify() RETURNS boolean LANGUAGE sql STABLE AS 
     SELECT coalesce(nullif(current_setting('towpath.notify', true), '')::boolean, true)
 $$;
 
+-- Whether this call is all that its transaction does (protocol.sql), and not part of a caller's.
+CREATE OR REPLACE FUNCTION _is_own_transaction() RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT current_setting('towpath.own', true) IS NOT DISTINCT FROM 'on'
+$$;
+
+-- Lists of jobs that last as long as the transaction. They are kept in settings, since serializable
+-- transactions that read a table where others insert would fail each other.
+CREATE OR REPLACE FUNCTION _list_name(_list text) RETURNS text
+LANGUAGE sql STABLE AS $$ SELECT 'towpath.' || _list || md5(current_schema()) $$;
+
+CREATE OR REPLACE FUNCTION _noted(_list text) RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    SELECT coalesce(nullif(current_setting(_list_name(_list), true), ''), '{}')::bigint[]
+$$;
+
+CREATE OR REPLACE FUNCTION _note(_list text, _ids bigint[]) RETURNS void
+LANGUAGE sql AS $$ SELECT set_config(_list_name(_list), _ids::text, true) $$;
+
+-- A run's token rises with `tick`, and its last bits are random. So one that a worker still holds is not
+-- given out again after a restore has set the sequence back.
+CREATE OR REPLACE FUNCTION _token_at(_tick bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$ SELECT _tick * 65536 $$;
+
+CREATE OR REPLACE FUNCTION _new_token() RETURNS bigint
+LANGUAGE sql AS $$ SELECT _token_at(nextval('tick')) + floor(random() * 65536)::int $$;
+
+-- It had not begun its work by its `expires_at`.
+CREATE OR REPLACE FUNCTION _has_expired(_job job, _now timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT _job.expires_at <= _now AND _job.runs = coalesce(_job.queued_runs, 0) $$;
+
 -- A hint only: workers also poll.
 CREATE OR REPLACE FUNCTION _notify(_kind text, _subject text) RETURNS void LANGUAGE sql AS $$
     SELECT CASE WHEN _may_notify() THEN pg_notify(current_schema(), _kind || ':' || _subject) END

@@ -5,6 +5,7 @@ DECLARE
     _search_path text := current_setting('search_path');
     _lock_timeout text := current_setting('lock_timeout');
     _messages text := current_setting('client_min_messages');
+    _role text := current_setting('role');
     _give_up_at timestamptz;
     _installed int := 0;
     _checksum text;
@@ -23,6 +24,7 @@ BEGIN
     SET LOCAL client_min_messages = warning;
     -- While a try waits for a table, so does the whole queue. So it lets go soon, and pauses.
     SET LOCAL lock_timeout = '300ms';
+    EXECUTE {before};
     _give_up_at := clock_timestamp() + make_interval(secs => {patience});
     LOOP
         BEGIN
@@ -38,6 +40,7 @@ BEGIN
         END;
     END LOOP;
     PERFORM set_config('search_path', _search_path, true),
+            set_config('role', _role, true),
             set_config('lock_timeout', _lock_timeout, true),
             set_config('client_min_messages', _messages, true);
 END $migration$

@@ -11,7 +11,8 @@ CREATE TYPE new_job AS (
     lane text, cap int, strict boolean, pause_on_dlq boolean, rate_limit int, rate_per float8,
     dedup_key text, dedup_mode text, dedup_window float8, dedup_max_wait float8,
     dependencies bigint[],  -- ids, or if negative the places of jobs in the same call
-    allow_failures boolean, on_failure json, expires_in float8, expires_at timestamptz
+    allow_failures boolean, on_failure json, expires_in float8, expires_at timestamptz,
+    hooks_behind text[], schedule text
 );
 
 -- The due time of a job that waits with no timeout. Python's datetime cannot hold 'infinity'.
@@ -49,7 +50,7 @@ CREATE TYPE settlement AS (
     id bigint, queue text, lane text, type text, stopped stopped_run, status text, error text,
     recorded_as text,  -- the outcome in its history, or null for none
     is_failure boolean, runs int, attempts int, crashes int, strikes int, unhandled_since timestamptz,
-    rank bigint, keeps_slot boolean
+    rank bigint, keeps_slot boolean, max_attempts int
 );
 
 -- One limited unit of a quota, as it stands; _quota_windows builds it.

@@ -40,7 +40,10 @@ SELECT j.id, j.queue, j.type,
        coalesce(p.status, CASE WHEN j.retrying THEN 'retrying' ELSE 'pending' END) AS status,
        j.payload, p.result, j.cursor, j.progress, j.headers, j.priority, j.lane,
        j.dedup_key AS dedup,
-       j.attempts + (p.token IS NOT NULL)::int AS attempts, j.max_attempts, j.deferrals,
+       j.attempts + (p.token IS NOT NULL)::int AS attempts,
+       coalesce(j.max_attempts, (SELECT (declared -> j.type ->> 'max_attempts')::int FROM worker
+                                 WHERE id = p.worker_id), 3) AS max_attempts,
+       j.deferrals,
        j.enqueued_at, j.scheduled_for,
        CASE WHEN put_off.unhandled IS NOT NULL THEN j.unhandled_since  -- its time is only when to give up
             WHEN j.debouncing THEN greatest(p.due_at, j.scheduled_for)

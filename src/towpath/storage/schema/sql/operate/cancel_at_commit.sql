@@ -4,13 +4,16 @@
 -- Returns whether the job is unfinished so far, or null if there is none. That is a value, not an
 -- error, so as not to abort the caller's transaction.
 CREATE OR REPLACE FUNCTION _cancel_at_commit(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    -- It stops at the first table that has the job, since serializable callers would meet in `ended`.
+    _state text := (SELECT state FROM _place WHERE id = _id LIMIT 1);
 BEGIN
-    IF NOT _is_unfinished(_id) THEN
-        RETURN (SELECT false FROM job WHERE id = _id);
+    IF _state IS NULL OR _state = 'ended' THEN
+        RETURN _state <> 'ended';
     END IF;
-    -- A second call replaces the first. A role that may not cancel also fails here, not at commit.
-    DELETE FROM cancellation WHERE (transaction, job_id) = (pg_current_xact_id(), _id);
-    INSERT INTO cancellation (job_id) VALUES (_id);
+    DELETE FROM cancellation WHERE false;  -- a role that may not cancel fails here
+    INSERT INTO cancellation (job_id) VALUES (_id) ON CONFLICT DO NOTHING;
+    PERFORM _note('cancelling', _noted('cancelling') || _id);
     RETURN true;
 END $$;
 
@@ -18,19 +21,19 @@ END $$;
 -- could deadlock with a worker, and fail the caller's commit. So it soon lets go of all of them, and
 -- tries again.
 CREATE OR REPLACE FUNCTION _commit_cancellations() RETURNS trigger
-LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = '50ms' AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT SET lock_timeout = '50ms' AS $$
 DECLARE
     _give_up_at timestamptz := clock_timestamp() + interval '30 seconds';
-    _ids bigint[];
+    _ids bigint[] := ARRAY(SELECT DISTINCT unnest(_noted('cancelling')) ORDER BY 1);
     _id bigint;
 BEGIN
-    IF NOT EXISTS (SELECT FROM cancellation WHERE (transaction, job_id) = (NEW.transaction, NEW.job_id)) THEN
+    DELETE FROM cancellation WHERE ctid = NEW.ctid;
+    IF _ids = '{}' THEN
         RETURN NULL;
     END IF;
+    PERFORM _note('cancelling', '{}');
     LOOP
         BEGIN
-            WITH taken AS (DELETE FROM cancellation WHERE transaction = NEW.transaction RETURNING job_id)
-            SELECT array_agg(job_id ORDER BY job_id) INTO _ids FROM taken;
             FOREACH _id IN ARRAY _ids LOOP
                 PERFORM FROM job WHERE id = _id FOR UPDATE;
                 IF FOUND THEN  -- it may have been purged since

@@ -14,3 +14,8 @@ CALL _define_entry_point('set_lane_v1',
     '_queue text, _key text, _changes jsonb',
     '_set_lane(_queue, _key, _changes)');
 CALL _define_entry_point('cancel_at_commit_v1', '_id bigint', '_cancel_at_commit(_id)');
+
+CALL _define_entry_point('as_if_alone_v1',
+    '_statement text, _arguments text[], _series text, _number int',
+    '_as_if_alone(_statement, _arguments, _series, _number)');
+CALL _define_entry_point('foreign_job_v1', '_queues text[], _age float8', '_foreign_job(_queues, _age)');

@@ -1,7 +1,25 @@
--- Cancelling the jobs that have not started by their `expires_at`.
+-- Cancelling the jobs that have not begun their work by their `expires_at`.
 
-CREATE OR REPLACE FUNCTION _has_expired(_expires_at timestamptz, _runs int, _now timestamptz) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT _expires_at <= _now AND _runs = 0 $$;
+-- Whether all that its runs have done is to join the line for a quota or a named lease.
+CREATE OR REPLACE FUNCTION _has_only_queued(_job job) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN _job.runs = coalesce(_job.queued_runs, 0) AND _job.cursor IS NULL
+       AND (SELECT bool_and(kind IN ('quota', 'lease')) FROM wait WHERE job_id = _job.id AND kind <> 'after') IS TRUE
+       AND NOT EXISTS (SELECT FROM journal WHERE job_id = _job.id)
+       AND NOT EXISTS (SELECT FROM spent WHERE job_id = _job.id);
+END $$;
+
+-- For a run that has stayed in such a line, and not parked. Returns whether it has expired there.
+CREATE OR REPLACE FUNCTION _expire_in_line(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM job WHERE id = _id AND CASE WHEN expires_at <= clock_timestamp() THEN _has_only_queued(job) END
+    FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM _cancel_jobs(ARRAY[_id]);
+    RETURN true;
+END $$;
 
 CREATE OR REPLACE FUNCTION _end_expired(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -39,11 +57,12 @@ BEGIN
     END IF;
     PERFORM _end_expired(_withdraw_jobs(ARRAY(
         SELECT job.id FROM unnest(_ids) AS given (id) CROSS JOIN LATERAL (
-            SELECT id FROM job WHERE id = given.id AND _has_expired(expires_at, runs, _now) FOR UPDATE SKIP LOCKED
+            SELECT id FROM job WHERE id = given.id AND _has_expired(job, _now) FOR UPDATE SKIP LOCKED
         ) job)));
+    PERFORM _expire_in_line(id) FROM running WHERE id = ANY (_ids);
     -- One that was busy keeps its row for the next pass.
     DELETE FROM expiry WHERE ctid = ANY (_rows) AND (
-        (SELECT runs = 0 FROM job WHERE id = job_id) AND (SELECT status IS NULL FROM _place WHERE id = job_id)
+        (SELECT _has_expired(job, _now) FROM job WHERE id = job_id) AND (SELECT status IS NULL FROM _place WHERE id = job_id)
     ) IS NOT TRUE;
     RETURN FOUND AND cardinality(_rows) = _limit;
 END $$;

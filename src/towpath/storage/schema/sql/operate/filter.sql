@@ -38,6 +38,16 @@ EXCEPTION WHEN data_exception THEN
     RETURN regexp_replace(_document, '(?<=[:,[]\s*)-?[\d.]+e[+-]?\d{5,}(?=\s*[],}])', 'null', 'gi')::jsonb;
 END $$;
 
+-- Whether a document has these fields, at any depth. A list must be equal, where @> would take any order.
+CREATE OR REPLACE FUNCTION _has_fields(_document jsonb, _fields jsonb) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF NOT _document @> _fields THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM jsonb_each(_fields) WHERE CASE jsonb_typeof(value)
+        WHEN 'object' THEN NOT _has_fields(_document -> key, value) ELSE _document -> key <> value END);
+END $$;
+
 CREATE OR REPLACE FUNCTION _mentions(_text text, _only job_filter) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN strpos(lower(_text COLLATE "C"), _only.search_hint) > 0
@@ -58,7 +68,7 @@ RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
               AND (_only.until IS NULL OR j.enqueued_at < _only.until)) IS NOT TRUE THEN false
         WHEN _only.payload IS NOT NULL AND (
             strpos(j.payload::text COLLATE "C", _only.payload_hint) = 0
-            OR NOT _comparable(j.payload::text) @> _only.payload) THEN false
+            OR NOT _has_fields(_comparable(j.payload::text), _only.payload)) THEN false
         -- A job with no run can have an error only from its expiry, its parent or a job that it came after.
         WHEN _only.search IS NOT NULL AND NOT (
             _mentions(j.payload::text, _only) OR _mentions(j.lane, _only)

@@ -53,7 +53,7 @@ DECLARE
     _state text;
 BEGIN
     LOOP  -- it can move between the look and the lock
-        SELECT state INTO STRICT _state FROM _place WHERE id = _id;
+        SELECT state INTO STRICT _state FROM _place WHERE id = _id LIMIT 1;
         CASE _state
             WHEN 'scheduled' THEN PERFORM FROM scheduled WHERE id = _id FOR UPDATE;
             WHEN 'waiting' THEN PERFORM FROM waiting WHERE id = _id FOR UPDATE;
@@ -156,18 +156,28 @@ BEGIN
     RETURN true;
 END $$;
 
--- Brings back a locked job that is in the DLQ or was cut off. Returns null, or else the newer job that
--- holds its dedup key.
+-- Brings back a locked job that is in the DLQ or was cut off. Returns null, or else why it cannot be.
 -- _with_awaited: the dead jobs that it died of are replayed too.
-CREATE OR REPLACE FUNCTION _revive(_job job, _with_awaited boolean) RETURNS bigint LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _revive(_job job, _with_awaited boolean) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _tick bigint := nextval('tick');
-    _holder bigint := _retake_dedup_key(_job);
+    _schedule schedule;
+    _holder bigint;
     _awaiting boolean;
     _was_blocking boolean;
 BEGIN
+    IF _job.schedule IS NOT NULL THEN
+        SELECT * INTO _schedule FROM schedule WHERE name = _job.schedule FOR UPDATE;
+        IF _schedule.last_job_id <> _job.id AND _is_busy(_schedule) THEN
+            RETURN format('job %s is unfinished, and the ticks of the schedule %L must not overlap',
+                          _schedule.last_job_id, _job.schedule);
+        END IF;
+    END IF;
+    _holder := _retake_dedup_key(_job);
     IF _holder IS NOT NULL THEN
-        RETURN _holder;
+        RETURN format('job %s is unfinished and has its dedup key', _holder);
+    ELSIF _job.schedule IS NOT NULL THEN
+        UPDATE schedule SET last_job_id = _job.id WHERE name = _job.schedule;
     END IF;
     _awaiting := _reopen_waits(_job.id, _with_awaited);
     WITH revived AS (
@@ -176,7 +186,8 @@ BEGIN
         DELETE FROM kept WHERE id = _job.id
     )
     INSERT INTO tally (queue, unfinished, dlq) SELECT _job.queue, 1, -(status = 'dlq')::int FROM revived;
-    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, unhandled_since = NULL, cancel_requested = false, cut_off = NULL
+    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, unhandled_since = NULL, cancel_requested = false, cut_off = NULL,
+                   setback = NULL
     WHERE id = _job.id;
     DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _job.id);
     _was_blocking := FOUND;
@@ -208,17 +219,17 @@ DECLARE
     _job job := _lock_job(_id);
     _status text := (SELECT status FROM jobs WHERE id = _id);
     _floor bigint := nextval('tick');
-    _holder bigint;
+    _reason text;
 BEGIN
     IF _status <> 'dlq' THEN
         PERFORM _refuse('status', format(
             'Job %s is %s. Only a job in the DLQ can be replayed.', _id, _status));
     END IF;
-    _holder := _revive(_job, true);
-    IF _holder IS NOT NULL THEN
+    PERFORM _lock_dedup_keys(ARRAY[_id]);
+    _reason := _revive(_job, true);
+    IF _reason IS NOT NULL THEN
         PERFORM _refuse('status', format(
-            'Job %s stays in the DLQ, because job %s is unfinished and has its dedup key. '
-            'Replay it once that job has ended.', _id, _holder));
+            'Job %s stays in the DLQ, because %s. Replay it once that job has ended.', _id, _reason));
     END IF;
     PERFORM _follow_up(_floor);
     RETURN true;
@@ -229,7 +240,7 @@ CREATE OR REPLACE FUNCTION _forget(_ids bigint[]) RETURNS void LANGUAGE plpgsql 
 BEGIN
     PERFORM _forget_waits(_ids);
     WITH forgotten AS (
-        DELETE FROM job WHERE id = ANY (_ids) RETURNING id, queue, type, dedup_key, expires_at
+        DELETE FROM job WHERE id = ANY (_ids) RETURNING id, queue, type, dedup_key, dedup_mode, expires_at
     ), expiries AS (
         DELETE FROM expiry WHERE ctid = ANY (ARRAY(
             SELECT listed.ctid FROM forgotten f CROSS JOIN LATERAL (
@@ -245,6 +256,14 @@ BEGIN
         DELETE FROM kept WHERE id = ANY (_ids)
     ), endings AS (
         DELETE FROM ended WHERE id = ANY (_ids)
+    ), remembered AS (
+        -- For a job that comes after a duplicate of it, or joins one.
+        UPDATE dedup SET completed = true WHERE ctid = ANY (ARRAY(
+            SELECT held.ctid FROM forgotten f CROSS JOIN LATERAL (
+                SELECT ctid FROM dedup
+                WHERE (queue, type, key, job_id) = (f.queue, f.type, f.dedup_key, f.id) AND expires_at IS NOT NULL
+                FOR UPDATE SKIP LOCKED
+            ) held WHERE f.dedup_mode = 'throttle' AND (SELECT status FROM ended WHERE id = f.id) = 'completed'))
     )
     -- A locked key is passing to another job, and a throttle's window outlives its job.
     DELETE FROM dedup WHERE ctid = ANY (ARRAY(

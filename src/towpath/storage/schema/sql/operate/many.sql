@@ -16,7 +16,7 @@ DECLARE
     _refused json[] := '{}';
     _updated record;
     _job job;
-    _holder bigint;
+    _reason text;
 BEGIN
     IF cardinality(_locked) < cardinality(_ids) THEN
         _busy := _matching_among(_only, ARRAY(SELECT unnest(_ids) EXCEPT SELECT unnest(_locked)));
@@ -36,13 +36,13 @@ BEGIN
         _done := _updated.done;
         _refused := _updated.refused;
     ELSE
+        PERFORM _lock_dedup_keys(_ids) WHERE _action = 'replay';
         FOR _job IN SELECT * FROM job WHERE id = ANY (_ids) ORDER BY id LOOP
-            _holder := CASE WHEN _action = 'replay' THEN _revive(_job, true)
-                            ELSE (SELECT _needed_by(id) FROM ended WHERE id = _job.id AND status = 'completed') END;
-            IF _holder IS NOT NULL THEN
-                _refused := _refused || _refusal(_job.id, CASE _action
-                    WHEN 'replay' THEN format('job %s is unfinished and has its dedup key', _holder)
-                    ELSE format('job %s has yet to read its result', _holder) END);
+            _reason := CASE WHEN _action = 'replay' THEN _revive(_job, true) ELSE (
+                SELECT 'job ' || _needed_by(id) || ' has yet to read its result' FROM ended
+                WHERE id = _job.id AND status = 'completed') END;
+            IF _reason IS NOT NULL THEN
+                _refused := _refused || _refusal(_job.id, _reason);
                 CONTINUE;
             ELSIF _action = 'purge' THEN
                 PERFORM _purge(_job.id);

@@ -26,9 +26,21 @@ BEGIN
                           WHERE (SELECT status FROM ended WHERE id = given.id) = 'dlq');
 END $$;
 
--- Why a job cannot be given this due time or this queue. If it can, this returns null and has moved its
+-- The dead job that pauses this job's lane, if moving _ids to another queue would part the lane. The jobs on
+-- one side would then go on past the gap.
+CREATE OR REPLACE FUNCTION _parted_blocker(_job job, _ids bigint[]) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT min(job_id) FROM blocker WHERE (queue, lane) = (_job.queue, _job.lane)
+        HAVING count(*) > 0 AND (bool_or(job_id <> ALL (_ids)) OR EXISTS (
+            SELECT FROM waiting WHERE (queue, lane) = (_job.queue, _job.lane) AND id <> ALL (_ids)
+            UNION ALL
+            SELECT FROM scheduled WHERE (queue, lane) = (_job.queue, _job.lane) AND id <> ALL (_ids))));
+END $$;
+
+-- Why one of _ids cannot be given this due time or this queue. If it can, this returns null and has moved its
 -- dedup key. Claims wait for the lanes that are locked by now, so it does not wait long for a producer.
-CREATE OR REPLACE FUNCTION _update_refusal(_job job, _run_at timestamptz, _queue text) RETURNS text
+CREATE OR REPLACE FUNCTION _update_refusal(_job job, _ids bigint[], _run_at timestamptz, _queue text) RETURNS text
 LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 DECLARE
     _holder bigint;
@@ -41,7 +53,11 @@ BEGIN
         END IF;
     END IF;
     IF _queue <> _job.queue THEN
-        IF coalesce(_job.lane, '') !~ '^[^:]+:.' AND (SELECT require_ordering FROM queue WHERE name = _queue) THEN
+        _holder := CASE WHEN _job.lane IS NOT NULL THEN _parted_blocker(_job, _ids) END;
+        IF _holder IS NOT NULL THEN
+            RETURN format('the dead job %s pauses its lane %L, which can move only whole. Replay or purge that job first',
+                          _holder, _job.lane);
+        ELSIF coalesce(_job.lane, '') !~ '^[^:]+:.' AND (SELECT require_ordering FROM queue WHERE name = _queue) THEN
             RETURN format('queue %L requires an ordering whose key starts with a domain', _queue);
         ELSIF _job.lane IS NOT NULL AND _have_waiters(ARRAY[_job.id]) THEN
             SELECT above.id INTO _holder FROM _waiters_above(_job.id) above
@@ -186,7 +202,7 @@ BEGIN
         SELECT coalesce(array_agg(id) FILTER (WHERE reason IS NULL), '{}'),
                coalesce(array_agg(_refusal(id, reason)) FILTER (WHERE reason IS NOT NULL), '{}')
         INTO _ids, refused
-        FROM (SELECT id, _update_refusal(job, _run_at, _queue) AS reason FROM job WHERE id = ANY (_ids) OFFSET 0) judged;
+        FROM (SELECT id, _update_refusal(job, _ids, _run_at, _queue) AS reason FROM job WHERE id = ANY (_ids) OFFSET 0) judged;
     END IF;
     done := cardinality(_ids);
     IF _queue IS NOT NULL THEN

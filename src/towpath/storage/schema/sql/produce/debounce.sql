@@ -11,7 +11,7 @@ BEGIN
             clock_timestamp() + _seconds(_window), enqueued_at + _seconds(_max_wait)))
     WHERE id = _id AND debouncing;
     -- Asked after the update, which may have waited for another producer or for a claim.
-    IF NOT FOUND OR NOT _is_unfinished(_id) OR (SELECT closed FROM debounce WHERE id = _id) THEN
+    IF NOT FOUND OR NOT _will_run(_id) OR (SELECT closed FROM debounce WHERE id = _id) THEN
         -- Even an update that missed can keep the row locked. No worker may be kept from it by our
         -- caller, and only a rollback lets go of the lock.
         RAISE no_data_found;
@@ -21,12 +21,12 @@ EXCEPTION WHEN no_data_found THEN
     RETURN false;
 END $$;
 
--- The last unfinished job in a key's line.
+-- The last job in a key's line that will still run.
 CREATE OR REPLACE FUNCTION _last_debounced(_queue text, _type text, _key text) RETURNS bigint
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
-        SELECT id FROM debounce WHERE (queue, type, key) = (_queue, _type, _key) AND _is_unfinished(id)
+        SELECT id FROM debounce WHERE (queue, type, key) = (_queue, _type, _key) AND _will_run(id)
         ORDER BY position DESC LIMIT 1);
 END $$;
 
@@ -83,17 +83,17 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Called by every claim of a job in debounce mode. Returns whether it may start, or else puts it
--- off. Producers change only the job's own row, so it is here that a restarted window takes effect.
+-- Called by every claim of a job in debounce mode. Returns null if it may start, or else when to look
+-- again. Producers change only the job's own row, so it is here that a restarted window takes effect.
 -- _seen is that row as the claim read it.
-CREATE OR REPLACE FUNCTION _end_debounce(_taken ready, _seen tid) RETURNS boolean
+CREATE OR REPLACE FUNCTION _end_debounce(_taken ready, _seen tid) RETURNS timestamptz
 LANGUAGE plpgsql AS $$
 DECLARE
     _job record;
     _own debounce;
     _due_at timestamptz;
 BEGIN
-    SELECT queue, type, dedup_key, strict, debouncing, scheduled_for INTO _job FROM job WHERE id = _taken.id;
+    SELECT queue, type, dedup_key, debouncing, scheduled_for INTO _job FROM job WHERE id = _taken.id;
     SELECT * INTO _own FROM debounce WHERE id = _taken.id;
     IF NOT FOUND THEN  -- it was enqueued by a call that began before this table was made
         INSERT INTO debounce (id, position, queue, type, key)
@@ -120,15 +120,7 @@ BEGIN
             _due_at := clock_timestamp() + _seconds(CASE WHEN FOUND THEN 0.05 ELSE 0.25 END);
         END IF;
     END IF;
-    IF _due_at IS NULL THEN
-        RETURN true;
-    END IF;
-
-    INSERT INTO scheduled (id, rank, due_at, position, queue, lane)
-    VALUES (_taken.id, _taken.rank, _due_at, CASE WHEN _job."strict" THEN _taken.position END,
-            _taken.queue, _taken.lane);
-    PERFORM _signal(_taken.queue, _taken.lane, (NOT _job."strict")::int);
-    RETURN false;
+    RETURN _due_at;
 END $$;
 
 -- Called once when the clock has stepped back from about _read_at. A window is a length of time, so

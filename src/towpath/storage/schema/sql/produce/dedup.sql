@@ -1,13 +1,16 @@
 -- Deduplication: who holds a key.
 
--- Gives the key to job _id unless another job still holds it. Returns the job that has it.
+-- Gives the key to job _id unless another job still holds it. Returns the job that has it, and
+-- any that has had to give it up before its end.
 CREATE OR REPLACE FUNCTION _take_dedup_key(
     _queue text, _type text, _key text, _id bigint, _mode text, _window float8 = NULL,
-    _max_wait float8 = NULL, _payload text = NULL, OUT holder bigint
+    _max_wait float8 = NULL, _payload text = NULL, OUT holder bigint, OUT follows bigint
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _held dedup;
+    _held_as text;
     _expires_at timestamptz;
+    _stands boolean;
 BEGIN
     LOOP
         _expires_at := CASE WHEN _mode = 'throttle' THEN clock_timestamp() + _seconds(_window) END;
@@ -18,18 +21,21 @@ BEGIN
         CONTINUE WHEN NOT FOUND;
         -- By the holder's mode, so that no other producer can undo its promise. Only a throttle's
         -- key outlives its job.
-        IF (CASE coalesce((SELECT dedup_mode FROM job WHERE id = _held.job_id), 'throttle')
-            WHEN 'unfinished' THEN _is_unfinished(_held.job_id)
-            WHEN 'retained' THEN true
-            WHEN 'throttle' THEN _held.expires_at > clock_timestamp()
-            WHEN 'debounce' THEN CASE WHEN _mode = 'debounce'
-                THEN _debounce(_held.job_id, _payload, _window, _max_wait)
-                ELSE _is_unfinished(_held.job_id) END
-        END) THEN
+        _held_as := coalesce((SELECT dedup_mode FROM job WHERE id = _held.job_id), 'throttle');
+        IF _held_as IN ('retained', 'throttle') THEN
+            _stands := _held_as = 'retained' OR _held.expires_at > clock_timestamp();
+            PERFORM _absorb(_held.job_id) WHERE _stands;
+        ELSIF (_held_as, _mode) = ('debounce', 'debounce') THEN
+            _stands := _debounce(_held.job_id, _payload, _window, _max_wait);
+        ELSE
+            _stands := _absorb(_held.job_id);
+            follows := CASE WHEN NOT _stands AND _is_unfinished(_held.job_id) THEN _held.job_id END;
+        END IF;
+        IF _stands THEN
             holder := _held.job_id;
             RETURN;
         END IF;
-        UPDATE dedup SET job_id = _id, version = version + 1, expires_at = _expires_at
+        UPDATE dedup SET job_id = _id, version = version + 1, expires_at = _expires_at, completed = NULL
         WHERE (queue, type, key, job_id, version) = (_queue, _type, _key, _held.job_id, _held.version);
         EXIT WHEN FOUND;
     END LOOP;
@@ -49,6 +55,30 @@ BEGIN
     holder := coalesce(holder, _id);
 END $$;
 
+-- For a locked job that is stored already. Whatever its mode, it replaces nobody's payload. Returns null, or
+-- else the job that has its key in _queue.
+CREATE OR REPLACE FUNCTION _take_key_for(_job job, _queue text) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    _taken record := _take_dedup_key(_queue, _job.type, _job.dedup_key, _job.id, 'unfinished');
+BEGIN
+    IF _taken.holder <> _job.id THEN
+        RETURN _taken.holder;
+    END IF;
+    UPDATE job SET follows = _taken.follows WHERE id = _job.id AND follows IS DISTINCT FROM _taken.follows;
+    RETURN NULL;
+END $$;
+
+-- Locks the keys that these dead jobs are about to take, in the order in which producers take theirs. A
+-- caller's transaction may have an order of its own, so this gives way long before a deadlock could fail that.
+CREATE OR REPLACE FUNCTION _lock_dedup_keys(_ids bigint[]) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+BEGIN
+    INSERT INTO dedup AS held (queue, type, key, job_id, version)
+    SELECT queue, type, dedup_key, min(id), 1 FROM job WHERE id = ANY (_ids) AND dedup_mode IN ('unfinished', 'debounce')
+    GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+    ON CONFLICT (queue, type, key) DO UPDATE SET version = held.version + 1;
+END $$;
+
 -- For a locked job that is about to leave the DLQ. Returns null if it may, or else the unfinished
 -- job that has its key.
 CREATE OR REPLACE FUNCTION _retake_dedup_key(_job job) RETURNS bigint LANGUAGE plpgsql AS $$
@@ -56,8 +86,7 @@ DECLARE
     _holder bigint;
 BEGIN
     IF _job.dedup_mode = 'unfinished' THEN
-        _holder := _take_dedup_key(_job.queue, _job.type, _job.dedup_key, _job.id, 'unfinished');
-        RETURN nullif(_holder, _job.id);
+        RETURN _take_key_for(_job, _job.queue);
     ELSIF _job.dedup_mode IS DISTINCT FROM 'debounce' THEN
         RETURN NULL;
     END IF;
@@ -92,9 +121,8 @@ BEGIN
     IF (CASE _job.dedup_mode WHEN 'retained' THEN true
                              WHEN 'throttle' THEN _old.expires_at > clock_timestamp()
                              ELSE _is_unfinished(_job.id) END) THEN
-        -- Whatever its mode, it replaces nobody's payload.
-        _holder := _take_dedup_key(_queue, _job.type, _job.dedup_key, _job.id, 'unfinished');
-        IF _holder <> _job.id THEN
+        _holder := _take_key_for(_job, _queue);
+        IF _holder IS NOT NULL THEN
             RETURN _holder;
         END IF;
         UPDATE dedup SET expires_at = _old.expires_at
@@ -115,6 +143,7 @@ DECLARE
     _same record;
     _payload text;
     _holder bigint;
+    _follows bigint;
     _place int;
     _places text[] := '{}';
     _notes jsonb[] := '{}';
@@ -132,7 +161,7 @@ BEGIN
         WHERE dedup_key IS NOT NULL GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
     LOOP
         _payload := CASE WHEN _same.mode = 'debounce' THEN _payloads[_same.latest[1]] END;
-        _holder := _take_dedup_key(
+        SELECT * INTO _holder, _follows FROM _take_dedup_key(
             _same.queue, _same.type, _same.key, ids[_same.places[1]], _same.mode,
             CASE WHEN _same.mode = 'debounce' THEN _same.latest[2] ELSE _same.first_window END,
             _same.latest[3], _payload);
@@ -142,7 +171,7 @@ BEGIN
         FOREACH _place IN ARRAY _same.places LOOP
             IF ids[_place] = _holder THEN
                 _places := _places || _place::text;
-                _notes := _notes || jsonb_build_object('payload', _payload);
+                _notes := _notes || jsonb_build_object('payload', _payload, 'follows', _follows);
             ELSE
                 ids[_place] := _holder;
                 duplicates := duplicates || _place;

@@ -32,7 +32,8 @@ DECLARE
     _now timestamptz;
     _queue text;
 BEGIN
-    ids := ARRAY(SELECT nextval('tick') FROM generate_series(1, cardinality(_payloads)));
+    ids := ARRAY(SELECT CASE place WHEN 1 THEN _first_id() ELSE nextval('tick') END
+                 FROM generate_series(1, cardinality(_payloads)) AS place);
     duplicates := '{}';
     IF _dedup THEN
         SELECT * INTO ids, duplicates, _notes FROM _deduplicate(_jobs, _payloads, ids);
@@ -43,18 +44,19 @@ BEGIN
         INSERT INTO job (
             id, enqueued_at, scheduled_for, priority, max_attempts, queue, type, payload, headers,
             lane, cap, strict, pause_on_dlq, rate_limit, rate_per, timeout, lease_duration,
-            dedup_key, dedup_mode, debouncing, parent_id, dependent, on_failure, expires_at)
+            dedup_key, dedup_mode, debouncing, parent_id, dependent, on_failure, expires_at, follows,
+            hooks_behind, schedule)
         SELECT ids[place], _now,
                greatest(coalesce(run_at, _now + _seconds(coalesce(delay, 0))),
                         CASE WHEN dedup_mode = 'debounce' THEN _now + _seconds(dedup_window) END),
-               coalesce(priority, 0), coalesce(max_attempts, 3), coalesce(queue, 'default'), type,
+               coalesce(priority, 0), max_attempts, coalesce(queue, 'default'), type,
                coalesce(note ->> 'payload', payload)::json, headers::json,
                lane, CASE WHEN lane IS NOT NULL THEN coalesce(cap, 1) END,
                CASE WHEN lane IS NOT NULL THEN coalesce(strict, true) END,
                pause_on_dlq, rate_limit, rate_per, timeout, lease_duration, dedup_key, dedup_mode,
                dedup_mode IS NOT DISTINCT FROM 'debounce',
                _parent, CASE WHEN dependencies IS NOT NULL THEN true END, on_failure,
-               coalesce(expires_at, _now + _seconds(expires_in))
+               coalesce(expires_at, _now + _seconds(expires_in)), (note ->> 'follows')::bigint, hooks_behind, schedule
         FROM ROWS FROM (json_populate_recordset(NULL::new_job, _jobs), unnest(_payloads))
              WITH ORDINALITY AS new
         CROSS JOIN LATERAL (SELECT ordinality AS place, unnest AS payload) named
@@ -106,7 +108,7 @@ $$;
 -- and merely starting the general statement, with all of its branches, costs more than these do.
 CREATE OR REPLACE FUNCTION _store_one(_new new_job, _payload text) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
-    _id bigint := nextval('tick');
+    _id bigint := _first_id();
     _now timestamptz := clock_timestamp();
     _queue text := coalesce(_new.queue, 'default');
     _priority int := coalesce(_new.priority, 0);
@@ -116,7 +118,7 @@ BEGIN
         id, enqueued_at, scheduled_for, priority, max_attempts, queue, type, payload, headers,
         lane, cap, strict, pause_on_dlq, rate_limit, rate_per, timeout, lease_duration)
     VALUES (
-        _id, _now, _now, _priority, coalesce(_new.max_attempts, 3), _queue, _new.type, _payload::json,
+        _id, _now, _now, _priority, _new.max_attempts, _queue, _new.type, _payload::json,
         _new.headers::json, _new.lane, _cap,
         CASE WHEN _new.lane IS NOT NULL THEN coalesce(_new."strict", true) END,
         _new.pause_on_dlq, _new.rate_limit, _new.rate_per, _new.timeout, _new.lease_duration);

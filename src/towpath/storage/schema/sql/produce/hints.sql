@@ -4,7 +4,10 @@
 -- committing jobs of one queue, only one notifies. The others are still committing when its hint arrives, or
 -- have committed by then. A worker that finds any still at it therefore looks again.
 
-CREATE OR REPLACE FUNCTION _announce() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+-- Every deferred trigger runs as the owner. Before PostgreSQL 18 it would otherwise run as whoever commits, who
+-- may have called through a SECURITY DEFINER function, and have no right to this schema.
+CREATE OR REPLACE FUNCTION _announce() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     _count int := coalesce(nullif(current_setting('towpath.announced', true), '')::int, 0);
 BEGIN

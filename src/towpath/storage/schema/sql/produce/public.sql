@@ -14,7 +14,7 @@ CREATE OR REPLACE FUNCTION enqueue(
     priority int = 0,
     delay interval = NULL,
     run_at timestamptz = NULL,
-    max_attempts int = 3,
+    max_attempts int = NULL,
     timeout interval = NULL,
     lease_duration interval = NULL,
     lane text = NULL,

@@ -81,18 +81,25 @@ BEGIN
     RETURN true;
 END $$;
 
--- Enqueues a locked schedule's job for one tick, and replies as _enqueue does. Without overlap, this
--- one is a duplicate while the last job, or a child that it joins, is unfinished.
+-- Its ticks must not overlap, and its last job, or a child that it joins, is unfinished.
+CREATE OR REPLACE FUNCTION _is_busy(_schedule schedule) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN NOT _schedule.overlap
+       AND (_is_unfinished(_schedule.last_job_id) OR _has_open_children(_schedule.last_job_id));
+END $$;
+
+-- Enqueues a locked schedule's job for one tick, and replies as _enqueue does. While it is busy, the
+-- tick is a duplicate of its last job.
 --
 -- An open transaction may have enqueued the job's dedup key. Waiting for that would keep the
 -- schedule's row, and the rest of its batch, from other processes. So it raises lock_not_available.
 CREATE OR REPLACE FUNCTION _enqueue_tick(_schedule schedule, _tick timestamptz) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
 DECLARE
-    _job jsonb := _schedule.job::jsonb - 'payload' || jsonb_build_object('run_at', _tick);
+    _job jsonb := _schedule.job::jsonb - 'payload' || jsonb_build_object(
+        'run_at', _tick, 'schedule', CASE WHEN NOT _schedule.overlap THEN _schedule.name END);
 BEGIN
-    IF NOT _schedule.overlap
-       AND (_is_unfinished(_schedule.last_job_id) OR _has_open_children(_schedule.last_job_id)) THEN
+    IF _is_busy(_schedule) THEN
         RETURN json_build_object('ids', ARRAY[_schedule.last_job_id], 'duplicates', ARRAY[1]);
     END IF;
     IF _job ->> 'expires_in' IS NOT NULL THEN

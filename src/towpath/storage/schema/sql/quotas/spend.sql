@@ -128,6 +128,11 @@ BEGIN
     granted := array_fill(0, ARRAY[cardinality(windows)]);
     FOR _ask IN SELECT * FROM _read_requests(_requests, windows) LOOP
         _answer := CASE WHEN _ask.runs IS NULL AND _ask.request -> 'runs' <> '[]' THEN '{"fenced": true}' END;
+        IF _ask.request -> 'again' = 'true' AND (
+            SELECT bool_or(_expire_in_line((run -> 'job_id')::bigint)) FROM jsonb_array_elements(_ask.runs) AS run
+        ) THEN
+            _answer := '{"fenced": true}';
+        END IF;
         _short := '{}';
         IF _cooling <> '{}' THEN
             _short := ARRAY(SELECT name FROM unnest(_cooling) AS name WHERE _ask.request -> 'quotas' ? name);

@@ -189,7 +189,6 @@ BEGIN
     RETURN json_build_object(
         'blocker', _vacuum_blocker(_old), 'paused_lanes', _paused_lanes(), 'deadlock', _deadlock(_queues),
         'old_waits', _old_event_waits(), 'quotas', _slow_quotas(),
-        'sequence_behind', CASE WHEN _is_sequence_behind() THEN quote_ident(current_schema()) END,
         'queues', ARRAY(
             SELECT _examine_queue(name, 200 / cardinality(_queues), _flood)
             FROM unnest(_queues) AS name ORDER BY name COLLATE "C"));

@@ -99,15 +99,3 @@ BEGIN
             LIMIT 3
         ) slow);
 END $$;
-
--- Logical replication and some dump tools copy rows, but not the state of a sequence.
-CREATE OR REPLACE FUNCTION _is_sequence_behind() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT max(id) FROM job) > (
-               SELECT coalesce(last_value, 0) FROM pg_sequences
-               WHERE (schemaname, sequencename) = (current_schema(), 'tick') AND has_sequence_privilege('tick', 'SELECT, USAGE'))
-        OR (SELECT max(id) FROM worker) > (
-               SELECT coalesce(last_value, 0) FROM pg_sequences
-               WHERE (schemaname, sequencename) = (current_schema(), 'worker_id')
-                 AND has_sequence_privilege('worker_id', 'SELECT, USAGE'));
-END $$;

@@ -19,3 +19,4 @@ CALL _define_entry_point('drop_idle_lanes_v1',
     '_grace float8, _limit int',
     '_drop_idle_lanes(_grace, _limit)');
 CALL _define_entry_point('drop_expired_v1', '_limit int', '_drop_expired(_limit)');
+CALL _define_entry_point('check_copy_v1', '', '_check_copy()');

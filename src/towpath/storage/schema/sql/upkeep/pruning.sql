@@ -14,12 +14,14 @@ DECLARE
     _needed bigint[];
     _to_keep kept[];
     _put_off bigint[];
+    _linked bigint[];
 BEGIN
     IF cardinality(_ids) = 0 THEN
         RETURN;
     END IF;
     SELECT array_agg(j.id), array_agg(j.queue) INTO _locked, _queues FROM unnest(_ids) AS given (id)
     CROSS JOIN LATERAL (SELECT id, queue FROM job WHERE id = given.id FOR UPDATE SKIP LOCKED) j;
+    _linked := _kept_for_edges(_locked);
 
     -- Read under the locks, since until then a job can be brought back, or come to be needed.
     WITH by_queue AS MATERIALIZED (
@@ -28,7 +30,7 @@ BEGIN
     ), judged AS MATERIALIZED (
         SELECT e.id, e.ended_at, queue, CASE
             WHEN e.ended_at >= since THEN 'early'
-            WHEN _needed_by(e.id) IS NOT NULL THEN 'needed'
+            WHEN e.id = ANY (_linked) OR _needed_by(e.id) IS NOT NULL THEN 'needed'
             ELSE 'gone' END AS fate
         FROM by_queue CROSS JOIN LATERAL unnest(ids) AS member (id)
         CROSS JOIN LATERAL (SELECT id, ended_at, status FROM ended WHERE id = member.id LIMIT 1) e

@@ -31,8 +31,8 @@ BEGIN
             within = coalesce(old.within, excluded.within)
     )
     SELECT array_agg(job_id) INTO _renewed FROM sent WHERE kind = 'step' AND status = 'ok';
-    UPDATE job SET attempts = 0, crashes = 0, strikes = 0
-    WHERE id = ANY (_renewed) AND attempts + crashes + strikes > 0;
+    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, setback = NULL
+    WHERE id = ANY (_renewed) AND (attempts + crashes + strikes > 0 OR setback IS NOT NULL);
 END $$;
 
 -- An entry's JSON. A wait's is kept where it came: in the event, or in the join's counts.

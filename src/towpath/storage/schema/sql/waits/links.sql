@@ -96,12 +96,15 @@ CREATE OR REPLACE FUNCTION _store_linked(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _refusal text := _policy_refusal(_jobs);
-    _old bigint := nextval('tick');
+    _old bigint := _first_id();
 BEGIN
     IF _refusal IS NOT NULL THEN
         PERFORM _refuse('input', _refusal);
     END IF;
     SELECT * INTO ids, duplicates FROM _store_jobs(_jobs, _payloads, _dedup, _parent);
+    PERFORM _keep_for_edges(ARRAY(
+        SELECT ids[place] FROM unnest(duplicates) AS place
+        UNION SELECT unnest(dependencies) FROM json_to_recordset(_jobs) AS (dependencies bigint[]) WHERE _dependent));
     IF _dependent THEN
         PERFORM _link_dependencies(_jobs, ids, duplicates, _old);
     END IF;

@@ -16,7 +16,8 @@ END $$;
 
 -- What an edge to this job should say. One that was purged counts as cancelled.
 CREATE OR REPLACE FUNCTION _outcome_of(_id bigint) RETURNS TABLE (outcome text) LANGUAGE sql STABLE AS $$
-    SELECT coalesce((SELECT status FROM ended WHERE id = _id), (SELECT 'open' FROM job WHERE id = _id), 'cancelled')
+    SELECT coalesce((SELECT status FROM ended WHERE id = _id), (SELECT 'open' FROM job WHERE id = _id),
+                    (SELECT 'completed' FROM dedup WHERE job_id = _id AND completed LIMIT 1), 'cancelled')
     OFFSET 0
 $$;
 

@@ -2,15 +2,16 @@
 -- (work/fenced.sql), the transaction only leaves a note, which a trigger acts on at commit. So a frozen
 -- handler holds no lock that its job's next run needs, and once the job is recovered the commit fails.
 
--- Whether this transaction can see the run, and whether it has the step already.
+-- Whether this transaction can see the run, and whether it has the step already, if one is named.
 CREATE OR REPLACE FUNCTION _before_pledge(_id bigint, _token bigint, _worker bigint, _name text, _occurrence int)
 RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN json_build_array(
         _owns(_id, _token, _worker),
-        EXISTS (SELECT FROM journal WHERE (job_id, kind, name, occurrence, status) = (_id, 'step', _name, _occurrence, 'ok'))
-        OR EXISTS (SELECT FROM pledge WHERE job_id = _id AND entry -> 0 ->> 'name' = _name
-                                        AND (entry -> 0 ->> 'occurrence')::int = _occurrence));
+        CASE WHEN _name = '' THEN false ELSE
+            EXISTS (SELECT FROM journal WHERE (job_id, kind, name, occurrence, status) = (_id, 'step', _name, _occurrence, 'ok'))
+            OR EXISTS (SELECT FROM pledge WHERE job_id = _id AND entry -> 0 ->> 'name' = _name
+                                            AND (entry -> 0 ->> 'occurrence')::int = _occurrence) END);
 END $$;
 
 -- Both return the transaction's id.
@@ -37,13 +38,12 @@ EXCEPTION WHEN SQLSTATE 'TP001' THEN
 END $$;
 
 CREATE OR REPLACE FUNCTION _commit_pledge() RETURNS trigger
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
     _added record;
 BEGIN
-    DELETE FROM pledge WHERE key = NEW.key;
-    -- The same transaction may have completed the job just before.
-    IF EXISTS (SELECT FROM ended WHERE (id, token, worker_id) = (NEW.job_id, NEW.token, NEW.worker_id)) THEN
+    DELETE FROM pledge WHERE ctid = NEW.ctid;
+    IF NEW.job_id = ANY (_noted('completed')) THEN
         RETURN NULL;
     END IF;
     PERFORM _fence(NEW.job_id, NEW.token, NEW.worker_id);
@@ -66,7 +66,9 @@ BEGIN
     END IF;
 END $$;
 
+-- The caller's own is left out. That is a test's, in which `drain` runs the job.
 CREATE OR REPLACE FUNCTION _open_transactions(_ids text[]) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN ARRAY(SELECT id FROM unnest(_ids) AS id WHERE pg_xact_status(id::xid8) = 'in progress');
+    RETURN ARRAY(SELECT id FROM unnest(_ids) AS id
+                 WHERE pg_xact_status(id::xid8) = 'in progress' AND id::xid8 IS DISTINCT FROM pg_current_xact_id_if_assigned());
 END $$;

@@ -17,7 +17,25 @@ END $$;
 -- A job that still needs this one's result or status, or null.
 CREATE OR REPLACE FUNCTION _needed_by(_id bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT waiter_id FROM edge WHERE job_id = _id AND _may_run_again(waiter_id) LIMIT 1);
+    RETURN coalesce((SELECT waiter_id FROM edge WHERE job_id = _id AND _may_run_again(waiter_id) LIMIT 1),
+                    (SELECT hook_id FROM job WHERE id = _id AND hook_id IS NOT NULL AND _may_run_again(hook_id)));
+END $$;
+
+-- A transaction that is adding edges to unfinished jobs says so by these locks, since until it commits
+-- pruning cannot see the edges. Jobs share 256 of them, so that they cannot fill the server's table of locks.
+CREATE OR REPLACE FUNCTION _keep_for_edges(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(hashtext(current_schema()), share)
+    FROM (SELECT DISTINCT (id % 256)::int AS share FROM unnest(_ids) AS id WHERE _is_unfinished(id)) shares;
+END $$;
+
+-- Those of the ended jobs that may be about to get an edge. Ask before looking at their edges.
+CREATE OR REPLACE FUNCTION _kept_for_edges(_ids bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT id FROM unnest(_ids) AS id WHERE id % 256 = ANY (ARRAY(
+        SELECT objid::bigint FROM pg_locks
+        WHERE locktype = 'advisory' AND objsubid = 2 AND classid = hashtext(current_schema())::oid
+          AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))));
 END $$;
 
 -- Whether any job that it has added to a join is unfinished, even if it has itself ended.

@@ -285,7 +285,7 @@ DECLARE
     _job job := _lock_job(_id);
 BEGIN
     IF _action = 'replay' THEN
-        PERFORM _revive(_job, true) FROM ended WHERE id = _id AND status = 'dlq';
+        PERFORM _lock_dedup_keys(ARRAY[_id]), _revive(_job, true) FROM ended WHERE id = _id AND status = 'dlq';
     ELSIF _cancel(_id) THEN
         RETURN true;
     END IF;

@@ -140,7 +140,9 @@ BEGIN
         SELECT own.ctid AS wait_row, run.stays FROM json_to_recordset(_runs) AS run (job_id bigint, token bigint, stays text)
         CROSS JOIN LATERAL (
             SELECT ctid FROM wait WHERE job_id = run.job_id AND awaited AND token = run.token
-            AND stays IS DISTINCT FROM run.stays FOR UPDATE SKIP LOCKED
+            AND CASE WHEN stays IS DISTINCT FROM run.stays
+                     THEN (SELECT true FROM job WHERE id = run.job_id FOR UPDATE SKIP LOCKED) END
+            FOR UPDATE SKIP LOCKED
         ) own OFFSET 0
     ) changed WHERE wait.ctid = wait_row;
     RETURN ARRAY(

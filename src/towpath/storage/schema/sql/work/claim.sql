@@ -150,16 +150,16 @@ BEGIN
     ), claimed AS (
         SELECT (entry).*, j.retrying, j.lease_duration, j.waited,
                CASE WHEN (j.runs, j.scheduled_for) = (0, j.enqueued_at) AND NOT j.bulky
-                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers) = 0
+                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers, j.hooks_behind) = 0
                THEN json_build_array(
                    j.id, j.queue, j.type, j.payload::text, date_part('epoch', j.enqueued_at),
-                   j.max_attempts, j.waited)
+                   coalesce(j.max_attempts, 0), j.waited)
                ELSE json_build_array(
                    j.id, j.queue, j.type, CASE WHEN NOT j.bulky THEN j.payload::text END,
-                   date_part('epoch', j.enqueued_at), j.max_attempts, j.waited,
+                   date_part('epoch', j.enqueued_at), coalesce(j.max_attempts, 0), j.waited,
                    date_part('epoch', j.scheduled_for), j.attempts, j.deferrals, j.crashes,
                    j.timeout, j.lease_duration, CASE WHEN NOT j.bulky THEN j.cursor::text END,
-                   j.headers::text)
+                   j.headers::text, j.hooks_behind)
                END AS description
         FROM taken CROSS JOIN LATERAL (
             -- A bulky body is fetched by its run, so that the size of a reply is bounded.
@@ -167,11 +167,12 @@ BEGIN
                 WHEN pg_column_size(payload) + coalesce(pg_column_size(cursor), 0) > 4096 THEN true
                 WHEN coalesce(pg_column_compression(payload), pg_column_compression(cursor)) IS NULL THEN false
                 ELSE octet_length(payload::text) + coalesce(octet_length(cursor::text), 0) > _largest END AS bulky,
-                greatest(_seconds_in(_now - (entry).due_at), 0) AS waited
+                greatest(_seconds_in(_now - (entry).due_at), 0) AS waited,
+                CASE WHEN expires_at IS NOT NULL THEN _has_expired(job, _now) END AS has_expired
             FROM job WHERE id = (entry).id LIMIT 1
         ) j
-        WHERE CASE WHEN _has_expired(j.expires_at, j.runs, _now) THEN _expire_taken(entry)
-                   WHEN j.dedup_mode = 'debounce' THEN _end_debounce(entry, j.ctid) ELSE true END
+        WHERE CASE WHEN j.has_expired THEN _expire_taken(entry)
+                   WHEN j.dedup_mode IS NOT NULL THEN _admit_keyed(entry, j.ctid) ELSE true END
     ), started AS (
         INSERT INTO running (id, token, worker_id, started_at, lease, position, queue, lane)
         SELECT id, _token, _worker, _now, coalesce(lease_duration, _lease), position, queue, lane

@@ -34,25 +34,47 @@ END $$;
 CREATE OR REPLACE FUNCTION _follow_failures(_endings ending[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _hooks json;
-    _payloads text[];
+    _hooked bigint[];
     _parents bigint[];
 BEGIN
     WITH failed AS MATERIALIZED (
         SELECT ending.id, status, job.* FROM unnest(_endings) ending CROSS JOIN LATERAL (
-            SELECT queue, lane, pause_on_dlq, on_failure FROM job WHERE id = ending.id LIMIT 1
+            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind FROM job WHERE id = ending.id LIMIT 1
         ) job WHERE status <> 'completed'
     ), blocked AS (
         INSERT INTO blocker (queue, lane, job_id)
         SELECT queue, lane, id FROM failed WHERE status = 'dlq' AND pause_on_dlq
+    ), declared AS MATERIALIZED (
+        SELECT jsonb_object_agg(jsonb_build_array(queue, type)::text, _declared_hook(queue, type)) AS hooks
+        FROM (SELECT DISTINCT queue, type FROM failed WHERE on_failure IS NULL) kinds
+    ), judged AS (
+        -- A purged job leaves nothing for a hook to look at. A hook has no hook, and one that has led to
+        -- this job would go on doing so.
+        SELECT id, status, hook || jsonb_build_object('hooks_behind', hooks_behind || (hook ->> 'type')) AS hook,
+               status <> 'purged' AND hook ? 'type' AND (hook ->> 'type' = ANY (hooks_behind)) IS NOT TRUE
+               AND (on_failure IS NOT NULL OR (type = ANY (hooks_behind)) IS NOT TRUE) AS has_hook
+        FROM failed CROSS JOIN LATERAL (
+            SELECT coalesce(on_failure::jsonb, (SELECT hooks -> jsonb_build_array(queue, type)::text FROM declared)) AS hook
+        ) chosen
     )
-    SELECT json_agg(on_failure) FILTER (WHERE has_hook), array_agg(format('{"job_id":%s}', id)) FILTER (WHERE has_hook),
+    SELECT json_agg(hook) FILTER (WHERE has_hook), array_agg(id) FILTER (WHERE has_hook),
            array_agg(id) FILTER (WHERE status <> 'dlq' AND _has_children(id))
-    INTO _hooks, _payloads, _parents
-    -- A purged job leaves nothing for a hook to look at.
-    FROM (SELECT *, on_failure IS NOT NULL AND status <> 'purged' AS has_hook FROM failed) judged;
+    INTO _hooks, _hooked, _parents FROM judged;
     PERFORM _add_sweeps('cancel_children', _parents);
     PERFORM _nudge_lines(ARRAY(SELECT id FROM unnest(_endings) WHERE status <> 'completed'));
     IF _hooks IS NOT NULL THEN
-        PERFORM _store_jobs(_hooks, _payloads, false);  -- no queue's policy may refuse an ending
+        -- Not through _enqueue, since no queue's policy may refuse an ending.
+        UPDATE job SET hook_id = added.hook_id FROM (
+            SELECT (SELECT ctid FROM job WHERE id = pairs.id) AS job_row, hook_id FROM unnest(_hooked, (
+                SELECT ids FROM _store_jobs(_hooks, ARRAY(SELECT format('{"job_id":%s}', unnest(_hooked))), false)
+            )) AS pairs (id, hook_id) OFFSET 0
+        ) added WHERE ctid = job_row;
     END IF;
+END $$;
+
+-- For a job whose producer named no hook: the one that the latest worker of its queue declares for its type.
+CREATE OR REPLACE FUNCTION _declared_hook(_queue text, _type text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT declared -> _type -> 'on_failure' FROM worker
+            WHERE (queues IS NULL OR _queue = ANY (queues)) AND declared ? _type ORDER BY id DESC LIMIT 1);
 END $$;

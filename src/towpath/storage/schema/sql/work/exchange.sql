@@ -49,7 +49,7 @@ BEGIN
     SELECT * INTO _rows, _claim.wake_at, _claim.contended FROM _choose(_queues, _floors, _want, _round, _bar);
     _claim.claimed := 0;
     IF cardinality(_rows) > 0 THEN
-        _claim.token := nextval('tick');
+        _claim.token := _new_token();
         SELECT * INTO _claim.jobs, _claim.ranks, _claim.claimed, _claim.claimed_from
         FROM _start_runs(_rows, _worker, _claim.token, _lease);
     END IF;

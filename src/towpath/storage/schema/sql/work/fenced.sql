@@ -31,7 +31,11 @@ RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM _fence(_id, _token, _worker);
     IF _added ->> 'ids' IS NOT NULL THEN
-        UPDATE job SET cursor = _cursor, attempts = 0, crashes = 0, strikes = 0 WHERE id = _id;
+        -- Only progress renews its attempts, and the cursor at which it last failed is none.
+        UPDATE job SET cursor = _cursor, (attempts, crashes, strikes) = (
+            SELECT coalesce(same[2], 0), coalesce(same[3], 0), coalesce(same[4], 0)
+            FROM (SELECT CASE WHEN setback[1] = hashtextextended(_cursor::text, 0) THEN setback END AS same) compared
+        ) WHERE id = _id;
     END IF;
     RETURN _added;
 END $$;
@@ -52,28 +56,31 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _owned boolean := _owns(_id, _token, _worker);
 BEGIN
-    DELETE FROM completion WHERE id = _id;  -- a second call replaces the first
+    DELETE FROM completion WHERE false;  -- a role that may not complete jobs fails here
     INSERT INTO completion (id, token, worker_id, result) VALUES (_id, _token, _worker, _result);
     RETURN _owned;
 END $$;
 
 CREATE OR REPLACE FUNCTION _commit_completion() RETURNS trigger
-LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
 DECLARE
-    _note completion;
     _run running;
 BEGIN
-    DELETE FROM completion WHERE id = NEW.id RETURNING * INTO _note;
-    IF NOT FOUND THEN
-        RETURN NULL;
+    DELETE FROM completion WHERE ctid = NEW.ctid;  -- not through an index; see _noted
+    IF NEW.id = ANY (_noted('completed')) THEN  -- a second call replaces the first
+        UPDATE ended SET result = NEW.result WHERE (id, token, worker_id) = (NEW.id, NEW.token, NEW.worker_id);
+        IF FOUND THEN
+            RETURN NULL;
+        END IF;
     END IF;
-    DELETE FROM running WHERE id = _note.id AND token = _note.token AND worker_id = _note.worker_id
+    DELETE FROM running WHERE id = NEW.id AND token = NEW.token AND worker_id = NEW.worker_id
     RETURNING * INTO _run;
     IF NOT FOUND THEN
-        PERFORM _refuse_fenced(_note.id);
+        PERFORM _refuse_fenced(NEW.id);
     END IF;
+    PERFORM _note('completed', _noted('completed') || NEW.id);
     PERFORM _end_jobs(ARRAY[_ending(
-        _run.id, _run.queue, 'completed', result => _note.result, token => _run.token,
+        _run.id, _run.queue, 'completed', result => NEW.result, token => _run.token,
         worker_id => _run.worker_id, started_at => _run.started_at)]);
     PERFORM _signal(_run.queue, _run.lane, 1);
     RETURN NULL;

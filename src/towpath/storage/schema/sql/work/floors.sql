@@ -6,10 +6,12 @@
 -- drawn from it has since ended. Each worker keeps its floors in a bookmark, and reads
 -- nothing of it but its epoch and the names of its queues.
 
--- Changes whenever `tick` may have gone back, which makes every bookmark void.
+-- Changes whenever `tick` may have gone back, which makes every bookmark void: in a crash, a restore of
+-- the server, the schema or the rows, and in a copy of the database.
 CREATE OR REPLACE FUNCTION _epoch() RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN (SELECT concat_ws('/', id, 'tick'::regclass::oid,
+    RETURN (SELECT concat_ws('/', id, xmin, 'tick'::regclass::oid,
+                             (SELECT oid FROM pg_database WHERE datname = current_database()),
                              date_part('epoch', pg_postmaster_start_time())) FROM epoch WHERE one);
 END $$;
 
@@ -106,7 +108,7 @@ BEGIN
         'signal', least(_horizon, (
             SELECT id - 1 FROM signal
             WHERE queue = _queue AND id > coalesce((_old -> 'signal')::bigint, 0) ORDER BY id LIMIT 1)),
-        'running', least(_horizon, (
+        'running', least(_token_at(_horizon), (
             SELECT token - 1 FROM running
             WHERE queue = _queue AND token > coalesce((_old -> 'running')::bigint, 0)
             ORDER BY token LIMIT 1)),

@@ -20,7 +20,7 @@ BEGIN
     DELETE FROM lease WHERE name = _name AND expires_at <= _now;
     SELECT count(*) FILTER (WHERE NOT cooling), max(expires_at) FILTER (WHERE cooling)
     INTO _holders, _cool_until FROM lease WHERE name = _name;
-    IF _holders < _limit AND _cool_until IS NULL THEN
+    IF (CASE WHEN _holders < _limit AND _cool_until IS NULL THEN _id IS NULL OR NOT _expire_in_line(_id) END) THEN
         INSERT INTO lease (name, token, granted_at, expires_at, cooling, job_id)
         VALUES (_name, nextval('tick'), _now, _now + _seconds(_ttl), false, _id)
         RETURNING token INTO _granted;

@@ -1,10 +1,10 @@
 -- What becomes of a job when its run stops without completing.
 
-CREATE OR REPLACE FUNCTION _has_taker(_queue text, _type text) RETURNS boolean
-LANGUAGE plpgsql AS $$
+-- Its handler may be in a fleet that is scaled to zero, so a worker's declaration is enough.
+CREATE OR REPLACE FUNCTION _is_known(_queue text, _type text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM _online_worker
-                   WHERE _type = ANY (types) AND (queues IS NULL OR _queue = ANY (queues)));
+                   WHERE (_type = ANY (types) OR declared ? _type) AND (queues IS NULL OR _queue = ANY (queues)));
 END $$;
 
 -- The ways in which a run can stop. A run that was cut short says nothing about its job, which
@@ -37,7 +37,8 @@ BEGIN
                    uses_attempt OR is_crash, job.runs + (told.recorded_as IS NOT NULL)::int,
                    counted.attempts, counted.crashes, counted.strikes, counted.unhandled_since,
                    _rank(job.priority, cut_short OR outcome = 'parked'),
-                   status IN ('pending', 'retrying') AND (job.strict OR keeps_slot))::settlement
+                   status IN ('pending', 'retrying') AND (job.strict OR keeps_slot),
+                   counted.max_attempts)::settlement
         FROM unnest(_stopped) stopped
         -- The lock waits for a cancel in progress, so that its request is seen.
         CROSS JOIN LATERAL (SELECT * FROM job WHERE id = (stopped.run).id FOR UPDATE) job
@@ -47,15 +48,17 @@ BEGIN
                    CASE WHEN cut_short THEN job.crashes + is_crash::int ELSE 0 END AS crashes,
                    CASE WHEN cut_short THEN job.strikes + (outcome = 'blamed')::int ELSE 0 END AS strikes,
                    CASE WHEN outcome = 'unhandled' THEN coalesce(job.unhandled_since, _now) END
-                       AS unhandled_since
+                       AS unhandled_since,
+                   coalesce(job.max_attempts, (SELECT (declared -> job.type ->> 'max_attempts')::int FROM worker
+                                               WHERE id = (stopped.run).worker_id), 3) AS max_attempts
         ) counted
         CROSS JOIN LATERAL (
             SELECT CASE
                 WHEN job.cancel_requested OR outcome = 'cancelled' THEN 'cancelled'
                 WHEN outcome = 'fatal' OR counted.strikes >= 2 THEN 'dlq'
-                WHEN uses_attempt AND counted.attempts >= job.max_attempts THEN 'dlq'
+                WHEN uses_attempt AND counted.attempts >= counted.max_attempts THEN 'dlq'
                 WHEN CASE WHEN counted.unhandled_since + (due_at - _now) <= _now
-                          THEN NOT _has_taker(job.queue, job.type) END THEN 'dlq'
+                          THEN NOT _is_known(job.queue, job.type) END THEN 'dlq'
                 WHEN uses_attempt OR is_crash OR (outcome = 'unhandled' AND job.retrying) THEN 'retrying'
                 ELSE 'pending' END AS status
             OFFSET 0
@@ -88,10 +91,18 @@ BEGIN
         SET runs = new.runs, attempts = new.attempts, crashes = new.crashes, strikes = new.strikes,
             deferrals = deferrals + (recorded_as IS NOT DISTINCT FROM 'deferred')::int,
             retrying = status = 'retrying',
-            unhandled_since = new.unhandled_since, cursor = coalesce((stopped).cursor, cursor)
+            unhandled_since = new.unhandled_since, cursor = coalesce((stopped).cursor, cursor),
+            max_attempts = CASE WHEN is_failure THEN new.max_attempts ELSE job.max_attempts END,
+            setback = CASE WHEN NOT is_failure THEN setback WHEN cursor IS NOT NULL THEN
+                ARRAY[hashtextextended(cursor::text, 0), new.attempts, new.crashes, new.strikes] END,
+            queued_runs = CASE WHEN (stopped).outcome <> 'parked' OR expires_at IS NULL THEN queued_runs
+                               WHEN _has_only_queued(job) THEN new.runs ELSE queued_runs END
         FROM (SELECT *, (SELECT ctid FROM job WHERE id = settled.id) AS job_row
               FROM unnest(_settled) settled OFFSET 0) new
-        WHERE job.ctid = job_row
+        WHERE job.ctid = job_row RETURNING job.id, expires_at, queued_runs = job.runs AS may_expire
+    ), expiring AS (
+        INSERT INTO expiry (expires_at, job_id) SELECT expires_at, id FROM counted WHERE may_expire
+        ON CONFLICT DO NOTHING
     )
     INSERT INTO tally (queue, retrying, failures)
     SELECT queue, count(*) FILTER (WHERE status = 'retrying'), count(*) FILTER (WHERE is_failure)

@@ -41,6 +41,7 @@ DECLARE
         AND EXISTS (SELECT FROM wait WHERE job_id = id AND awaited AND kind IN ('event', 'join') AND wait.due_at IS NOT NULL)
         ORDER BY due_at, id LIMIT 1);
 BEGIN
+    PERFORM FROM job WHERE id = _id FOR UPDATE;
     UPDATE wait SET due_at = clock_timestamp() WHERE ctid = (
         SELECT ctid FROM wait WHERE job_id = _id AND awaited AND kind IN ('event', 'join') ORDER BY due_at LIMIT 1);
     UPDATE scheduled SET due_at = clock_timestamp() WHERE id = _id;
@@ -50,6 +51,7 @@ END $$;
 -- Brings forward the wait of one of these kinds that is due soonest, among jobs whose runs stay in place.
 CREATE OR REPLACE FUNCTION _hurry_waits(_ids bigint[], _kinds text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM FROM job WHERE id = ANY (_ids) ORDER BY id FOR UPDATE;
     UPDATE wait SET due_at = clock_timestamp() WHERE ctid = (
         SELECT ctid FROM wait WHERE job_id = ANY (_ids) AND awaited AND kind = ANY (_kinds) AND due_at > clock_timestamp()
         ORDER BY due_at LIMIT 1);

@@ -13,9 +13,9 @@ BEGIN
     END IF;
     INSERT INTO worker (
         id, host, pid, queues, types, schedules, concurrency, global_concurrency, lease, started_at,
-        heartbeat_at)
+        heartbeat_at, declared)
     SELECT coalesce(_id, nextval('worker_id')), host, pid, queues, types, schedules, concurrency,
-           _cap, lease, clock_timestamp(), clock_timestamp()
+           _cap, lease, clock_timestamp(), clock_timestamp(), declared
     FROM json_populate_record(NULL::worker, _worker)
     ON CONFLICT (id) DO UPDATE SET heartbeat_at = excluded.heartbeat_at
     RETURNING id, queues INTO _id, _queues;

@@ -1,0 +1,93 @@
+-- When a job may stand in for a duplicate. An application changes a row and enqueues the job that will
+-- see the change, so that job must not start before the application's transaction has committed.
+--
+-- The producer locks the job's row in the weakest way, and a claim that finds it locked puts the job off.
+-- Producers who take turns could keep it locked for ever. So once it has been held back for a while,
+-- the next of them makes a new job, which `follows` it.
+
+CREATE OR REPLACE FUNCTION _will_run(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN _id <> ALL (_noted('cancelling')) AND EXISTS (
+        SELECT FROM job CROSS JOIN LATERAL (SELECT state FROM _place WHERE id = _id LIMIT 1) place
+        WHERE id = _id AND state <> 'ended' AND NOT cancel_requested
+          AND (state = 'running' OR _has_expired(job, clock_timestamp()) IS NOT TRUE));
+END $$;
+
+-- Fails an old snapshot to which a job is unfinished, if that job has moved on since.
+CREATE OR REPLACE FUNCTION _require_unchanged(_id bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM ready WHERE id = _id FOR KEY SHARE;
+    PERFORM FROM waiting WHERE id = _id FOR KEY SHARE;
+    PERFORM FROM scheduled WHERE id = _id FOR KEY SHARE;
+    PERFORM FROM running JOIN job USING (id) WHERE id = _id FOR SHARE;
+    RAISE no_data_found;  -- only a rollback lets go of the locks
+EXCEPTION WHEN no_data_found THEN
+    RETURN;
+END $$;
+
+-- Keeps a job from starting until this transaction ends, unless it is under way already. Returns whether
+-- it may stand in for a duplicate.
+CREATE OR REPLACE FUNCTION _absorb(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _job record;
+    _absorbs boolean := _will_run(_id);
+BEGIN
+    IF NOT _absorbs OR _is_own_transaction() THEN
+        RETURN _absorbs;
+    ELSIF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM _require_unchanged(_id);
+    END IF;
+    BEGIN
+        SELECT runs, held_since INTO _job FROM job WHERE id = _id FOR KEY SHARE;
+        _absorbs := _will_run(_id);  -- the lock may have waited for a claim or a cancel
+        IF NOT _absorbs OR EXISTS (SELECT FROM running WHERE id = _id)
+           OR (_job.runs > 0 AND (SELECT awaiting FROM scheduled WHERE id = _id)) THEN
+            RAISE no_data_found;  -- no worker may be kept from the row, and only a rollback lets go of it
+        ELSIF _job.held_since < clock_timestamp() - interval '5 seconds' OR (SELECT closed FROM debounce WHERE id = _id) THEN
+            _absorbs := false;
+            RAISE no_data_found;
+        END IF;
+    EXCEPTION WHEN no_data_found THEN
+        NULL;
+    END;
+    RETURN _absorbs;
+END $$;
+
+-- Whether a job has to wait for the one that had its dedup key. It never holds a lane's slot while waiting
+-- for a job that may be in line for that slot.
+CREATE OR REPLACE FUNCTION _must_follow(_earlier bigint, _strict boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    -- Not by _place, since a job that the calling claim has just taken is in no table.
+    RETURN _is_unfinished(_earlier) AND NOT (_strict IS TRUE AND EXISTS (SELECT FROM waiting WHERE id = _earlier));
+END $$;
+
+-- Called by every claim of a job that has a dedup key. Returns whether it may start, or else puts it off.
+-- _seen is the job's row as the claim read it.
+CREATE OR REPLACE FUNCTION _admit_keyed(_taken ready, _seen tid) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _job record;
+    _due_at timestamptz;
+BEGIN
+    SELECT strict, follows, dedup_mode, held_since INTO _job FROM job WHERE id = _taken.id;
+    IF (CASE WHEN _job.follows IS NOT NULL THEN _must_follow(_job.follows, _job."strict") END) THEN
+        _due_at := least(clock_timestamp() + interval '5 seconds', greatest(
+            clock_timestamp() + interval '0.25 seconds', (SELECT due_at FROM scheduled WHERE id = _job.follows)));
+    ELSIF _job.dedup_mode = 'debounce' THEN
+        _due_at := _end_debounce(_taken, _seen);
+    ELSE
+        PERFORM FROM job WHERE id = _taken.id FOR UPDATE SKIP LOCKED;
+        _due_at := CASE WHEN NOT FOUND THEN clock_timestamp() + interval '0.1 seconds' END;
+        IF (_due_at IS NULL) <> (_job.held_since IS NULL) THEN
+            UPDATE job SET held_since = CASE WHEN _due_at IS NOT NULL THEN clock_timestamp() END
+            WHERE ctid = (SELECT ctid FROM job WHERE id = _taken.id FOR NO KEY UPDATE SKIP LOCKED);
+        END IF;
+    END IF;
+    IF _due_at IS NULL THEN
+        RETURN true;
+    END IF;
+    INSERT INTO scheduled (id, rank, due_at, position, queue, lane)
+    VALUES (_taken.id, _taken.rank, _due_at, CASE WHEN _job."strict" THEN _taken.position END,
+            _taken.queue, _taken.lane);
+    PERFORM _signal(_taken.queue, _taken.lane, (NOT _job."strict")::int);
+    RETURN false;
+END $$;
