@@ -209,7 +209,7 @@ class Conductor(RunState):
                 self.changed()
             elif call := self._turns.next():
                 self._give(call)
-            elif not self._let_on(
+            elif not self._gated or not self._let_on(
                 [c for c in self._gated if not (is_held and c in self._entering)]
             ):
                 if is_settled or self.loop is None:
@@ -219,7 +219,7 @@ class Conductor(RunState):
             self._flush()
 
     def _serve_threads(self) -> None:
-        threads = [call for call in self._gated if call.task is None]
+        threads = [call for call in self._gated if call.task is None] if self._gated else []
         if self.is_over:
             self._flush()
             threads = [call for call in self.blocked if call.task is None]
@@ -231,13 +231,16 @@ class Conductor(RunState):
         if self._entering:
             self._act(on_loop=False)
         is_served_here = self.loop is None or not self.loop.is_running()
-        if threads or is_served_here or any(call.task is None for call in self._asking.values()):
+        if threads or is_served_here or (self._asking and self._is_thread_asking()):
             self._flush()
             if not self._let_on(threads) and (
                 is_served_here or any(call.blocks_loop for call in self.waits)
             ):
                 self._consider_resting()
             self._flush()
+
+    def _is_thread_asking(self) -> bool:
+        return any(call.task is None for call in self._asking.values())
 
     def _act(self, on_loop: bool) -> bool:
         """Makes final the failures that new calls could have seen. Returns whether that must wait,
@@ -307,7 +310,7 @@ class Conductor(RunState):
             self._rest.consider()
 
     def _flush(self) -> None:
-        if self._is_broken:
+        if self._is_broken or not self.journal.may_have_message():
             return
         message: Any = self.journal.next_message(self.port.fence, self.is_over)
         if message is not None:

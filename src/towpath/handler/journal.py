@@ -131,12 +131,15 @@ class Journal:
 
     # Round trips
 
+    def may_have_message(self) -> bool:
+        return not self.is_busy and bool(
+            self._dirty or self._asks or self._wants_load or self._wants_look or self._wanted
+        )
+
     def next_message(self, fence: Fence, is_over: bool) -> Record | ReadValues | None:
         """The run must send it. One that is over only writes, since a wait that it took an answer
         from would no longer wake its job.
         """
-        if self.is_busy:
-            return None
         message: Record | ReadValues
         if is_over:
             if not self._dirty:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from towpath.errors import DatabaseUnavailable, TowpathError
@@ -49,6 +50,65 @@ class Served(Protocol):
     def interrupt(self, reason: Interruption) -> bool: ...
 
 
+class _Insistent:
+    """Sends a call again and again for as long as the database is out of reach. A call that is
+    itself too slow is given up on after two leases, since the database is renewing those.
+    """
+
+    __slots__ = ("_began", "_database", "_done", "_is_repeatable", "_run", "_start", "_warn_at")
+
+    def __init__(self, run: Served, database: Database, is_repeatable: bool) -> None:
+        self._run, self._database, self._is_repeatable = run, database, is_repeatable
+        self._done, self._began, self._warn_at = promise(), monotonic(), 0.0
+
+    def begin(self, start: Callable[["_Insistent"], object]) -> Future[Any]:
+        self._start = start
+        start(self)
+        return self._done
+
+    def settle(self, sent: Future[Any]) -> None:
+        if error := sent.exception():
+            self.set_exception(error)
+        else:
+            self.set_result(sent.result())
+
+    def set_result(self, reply: Any) -> None:
+        self._done.set_result(reply)
+
+    def set_exception(self, error: BaseException) -> None:
+        run, reactor, now = self._run, self._database.reactor, monotonic()
+        is_late = now > self._began + 2 * run.lease_duration
+        if (
+            (isinstance(error, ConnectionLost | TooSlow) and (is_late or not self._is_repeatable))
+            or run.interruption
+            or run.has_ended
+            or not isinstance(error, DatabaseUnavailable)
+        ) or not reactor.soon(reactor.loop.call_later, _PAUSE, self._start, self):
+            self._done.set_exception(error)
+        elif now > (self._warn_at or self._began + min(run.lease_duration, 10)):
+            self._warn_at = now + 60
+            log.warning("%s is waiting for the database. %s", run, error, extra=run.log_fields)
+
+
+class _Recording(_Insistent):
+    """Runs share a statement, which passes over one that is busy. That one then goes alone."""
+
+    __slots__ = ("record",)
+    record: journal.Record
+
+    def set_result(self, reply: journal.Recorded) -> None:
+        if reply.fate == "busy":
+            self._database.reactor.submit(self._alone()).add_done_callback(self.settle)
+            return
+        for write in self.record.writes if reply.fate == "stored" else ():
+            if write.status == "ok" and write.kind == "step":
+                self._run.claimed.attempts = self._run.attempts_at_cursor = 0
+        self._done.set_result(reply)
+
+    async def _alone(self) -> journal.Recorded:
+        return (await self._database.execute(journal.record([self.record])))[0]
+
+
 class Requests:
     """Made for one use, from any thread or loop."""
 
@@ -57,48 +117,10 @@ class Requests:
     def __init__(self, run: Served, database: Database, registry: Registry) -> None:
         self._run, self._database, self._registry = run, database, registry
 
-    def insist(
-        self,
-        start: Callable[[], Future[T]],
-        is_repeatable: bool = True,
-        check: Callable[[T], Future[T] | None] | None = None,
-    ) -> Future[T]:
-        """Sends a call again and again for as long as the database is out of reach. A call that is
-        itself too slow is given up on after two leases, since the database is renewing those.
-
-        check: is shown the reply, and may start another call in its place.
-        """
-        run, done, began = self._run, promise(), monotonic()
-        warn_at = began + min(run.lease_duration, 10)
-
-        def settle(sent: Future[T]) -> None:
-            nonlocal warn_at
-            if (error := sent.exception()) is None:
-                if check and (instead := check(sent.result())):
-                    instead.add_done_callback(settle)
-                else:
-                    done.set_result(sent.result())
-                return
-            now = monotonic()
-            is_unsure = isinstance(error, ConnectionLost | TooSlow)
-            gives_up = is_unsure and (not is_repeatable or now > began + 2 * run.lease_duration)
-            reactor = self._database.reactor
-            if (
-                gives_up
-                or run.interruption
-                or run.has_ended
-                or not isinstance(error, DatabaseUnavailable)
-            ) or not reactor.soon(reactor.loop.call_later, _PAUSE, again):
-                done.set_exception(error)
-            elif now > warn_at:
-                warn_at = now + 60
-                log.warning("%s is waiting for the database. %s", run, error, extra=run.log_fields)
-
-        def again() -> None:
-            start().add_done_callback(settle)
-
-        again()
-        return done
+    def insist(self, start: Callable[[], Future[T]], is_repeatable: bool = True) -> Future[T]:
+        return _Insistent(self._run, self._database, is_repeatable).begin(
+            lambda call: start().add_done_callback(call.settle)
+        )
 
     def execute(self, operation: Operation[T], *, urgent: bool = False) -> Future[T]:
         database = self._database
@@ -108,24 +130,12 @@ class Requests:
         )
 
     def record(self, record: journal.Record) -> Future[journal.Recorded]:
-        """Runs share a statement, which passes over one that is busy. That one then goes alone."""
-        shared, database = shared_by(self._database, journal.record), self._database
+        shared = shared_by(self._database, journal.record)
         is_load = record.waits is not None and record.waits.turn is None
         size = 100_000 if is_load else sum(map(len, record.values))  # bounds how many go at once
-
-        async def alone() -> journal.Recorded:
-            return (await database.execute(journal.record([record])))[0]
-
-        def check(reply: journal.Recorded) -> Future[journal.Recorded] | None:
-            if reply.fate == "busy":
-                return database.reactor.submit(alone())
-            if reply.fate == "stored" and any(
-                w.status == "ok" and w.kind == "step" for w in record.writes
-            ):
-                self._run.claimed.attempts = self._run.attempts_at_cursor = 0
-            return None
-
-        return self.insist(lambda: shared.add(record, size), check=check)
+        recording = _Recording(self._run, self._database, True)
+        recording.record = record
+        return recording.begin(partial(shared.send, record, size))
 
     async def checkpoint(self, request: port.Checkpoint) -> list[Enqueued]:
         fence, cursor, group = self._run.fence, request.cursor, request.group

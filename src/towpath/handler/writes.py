@@ -93,6 +93,8 @@ class StepWrites:
         _ledger.set({**(self._outer or {}), **self._own} if self._own else self._outer)
 
     async def are_uncommitted(self) -> bool:
+        if not (self._own or self._connections or _sessions.get()):
+            return False
         if any(is_open() for is_open in self._own.values()) or _unflushed() - self._unflushed:
             return True
         for each, before in zip(self._connections, self._before, strict=True):

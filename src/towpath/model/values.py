@@ -9,7 +9,7 @@ import typing
 import weakref
 from collections import abc
 from collections.abc import Callable
-from types import SimpleNamespace, UnionType
+from types import FunctionType, SimpleNamespace, UnionType
 from typing import Any
 
 from towpath.errors import InvalidInput
@@ -41,6 +41,8 @@ def for_result_of(function: Callable[..., Any]) -> Converter:
     while isinstance(function, functools.partial):
         function = function.func
     function = getattr(function, "__func__", function)
+    if type(function) is FunctionType and (converter := _by_function.get(function)):
+        return converter
     if hasattr(function, "__wrapped__"):
         function = inspect.unwrap(function)
     if not (inspect.isfunction(function) or inspect.isclass(function)):

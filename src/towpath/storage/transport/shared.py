@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from copy import copy
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from towpath.runtime.blocking import promise
 from towpath.runtime.platform import Lock
@@ -20,6 +20,13 @@ _MOST_ITEMS = 1000
 _MOST_BYTES = 4 * 1024 * 1024
 
 
+class Receiver(Protocol):
+    """The settling half of a future, which is much cheaper to make than a whole one."""
+
+    def set_result(self, reply: Any, /) -> None: ...
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+
 class Shared(Generic[Item, Reply]):
     """Nothing waits for company: a batch is whatever arrived during the last round trip."""
 
@@ -28,22 +35,24 @@ class Shared(Generic[Item, Reply]):
     ) -> None:
         self._database = database
         self._build = build
-        self._waiting: deque[tuple[Item, int, Future[Reply]]] = deque()
+        self._waiting: deque[tuple[Item, int, Receiver]] = deque()
         self._lock = Lock()
         self._sending = False
 
     def add(self, item: Item, size: int = 0) -> Future[Reply]:
+        self.send(item, size, future := promise())
+        return future
+
+    def send(self, item: Item, size: int, future: Receiver) -> None:
         """From any thread or loop. An item is sent even if its caller is cancelled."""
-        future: Future[Reply] = promise()
         with self._lock:
             self._waiting.append((item, size, future))
             start, self._sending = not self._sending, True
         if start:
             self._database.reactor.submit(self._send_all()).add_done_callback(self._abandon)
-        return future
 
-    def _take(self) -> dict[Future[Reply], Item]:
-        batch: dict[Future[Reply], Item] = {}
+    def _take(self) -> dict[Receiver, Item]:
+        batch: dict[Receiver, Item] = {}
         total = 0
         with self._lock:
             while self._waiting and len(batch) < _MOST_ITEMS and total < _MOST_BYTES:
