@@ -30,6 +30,9 @@ SET LOCAL statement_timeout = 0;
 SET LOCAL idle_in_transaction_session_timeout = '20s';
 SET LOCAL client_min_messages = warning;
 SET LOCAL search_path = @schema@, pg_temp;
+-- Migrations join whole tables. A lookup for each row, which the planner may choose, takes seconds.
+SET LOCAL enable_nestloop = off;
+SET LOCAL jit = off;
 DO $$ BEGIN PERFORM {_LOCK}; END $$;
 -- Work queues up behind a lock that this waits for. Under deadlock_timeout, so that in a deadlock
 -- it is the migration that gives way, and tries again.

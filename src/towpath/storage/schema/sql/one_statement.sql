@@ -6,6 +6,8 @@ DECLARE
     _lock_timeout text := current_setting('lock_timeout');
     _messages text := current_setting('client_min_messages');
     _role text := current_setting('role');
+    _nested_loops text := current_setting('enable_nestloop');
+    _jit text := current_setting('jit');
     _give_up_at timestamptz;
     _installed int := 0;
     _checksum text;
@@ -22,6 +24,8 @@ BEGIN
 
     SET LOCAL search_path = @schema@, pg_temp;
     SET LOCAL client_min_messages = warning;
+    SET LOCAL enable_nestloop = off;  -- script.py says why
+    SET LOCAL jit = off;
     -- While a try waits for a table, so does the whole queue. So it lets go soon, and pauses.
     SET LOCAL lock_timeout = '300ms';
     EXECUTE {before};
@@ -41,6 +45,8 @@ BEGIN
     END LOOP;
     PERFORM set_config('search_path', _search_path, true),
             set_config('role', _role, true),
+            set_config('enable_nestloop', _nested_loops, true),
+            set_config('jit', _jit, true),
             set_config('lock_timeout', _lock_timeout, true),
             set_config('client_min_messages', _messages, true);
 END $migration$

@@ -16,8 +16,7 @@ ALTER TABLE journal
     ADD status          text COLLATE "C" NOT NULL DEFAULT 'ok',  -- open, ok, failed or timed_out
     ADD within          text COLLATE "C",  -- the step that it was called in
     ALTER value DROP NOT NULL,  -- only a step has one: its value, or its exception
-    DROP CONSTRAINT step_pkey,
-    ADD PRIMARY KEY (job_id, kind, name, occurrence);
+    DROP CONSTRAINT step_pkey;  -- building the new key afterwards is quicker than inserting into it
 
 ALTER TABLE wait
     ADD occurrence int NOT NULL DEFAULT 1,  -- the row is for the latest call of its name
@@ -55,15 +54,19 @@ SELECT * FROM (
            CASE WHEN w.error IS NOT NULL THEN 'failed'
                 WHEN timed_out AND w.kind = 'event' THEN 'timed_out' ELSE 'ok' END AS status,
            CASE WHEN w.error IS NULL THEN false ELSE
-               EXISTS (SELECT FROM journal WHERE job_id = w.job_id AND stored_at > w.answered_at)
+               (stepped.at > w.answered_at) IS TRUE
                OR EXISTS (SELECT FROM wait WHERE job_id = w.job_id AND began_at > w.answered_at)
                OR (e.id IS NOT NULL AND coalesce(strpos(
                    (SELECT concat(error, traceback) FROM run WHERE job_id = w.job_id ORDER BY number DESC LIMIT 1),
                    format('of the join %s did not complete', to_json(w.name))), 0) = 0)
            END AS final
     FROM wait w LEFT JOIN ended e ON e.id = w.job_id
+    LEFT JOIN (SELECT job_id, max(stored_at) AS at FROM journal
+               WHERE job_id IN (SELECT job_id FROM wait WHERE error IS NOT NULL) GROUP BY job_id
+    ) stepped ON stepped.job_id = w.job_id
     WHERE w.kind IN ('join', 'event', 'sleep') AND answered_at IS NOT NULL AND coalesce(e.status, 'dlq') = 'dlq'
 ) answered WHERE final OR status <> 'failed';
+ALTER TABLE journal ADD PRIMARY KEY (job_id, kind, name, occurrence);
 
 -- Its result has changed.
 DROP FUNCTION IF EXISTS _take_dedup_key(text, text, text, bigint, text, float8, float8, text);
