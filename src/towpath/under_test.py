@@ -57,6 +57,8 @@ def _digest(name: str) -> str:
 
 IMPORTED_AT = now()
 
-# unittest has no plugins.
-if getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "parent", None) == "unittest":
+# These runners have no plugins.
+_package = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "parent", None)
+_is_django = _package == "django" or Path(*sys.argv[:1]).stem in ("manage", "django-admin")
+if _package == "unittest" or (_is_django and sys.argv[1:2] == ["test"]):
     os.environ.setdefault(VARIABLE, begin(Path.cwd()))

@@ -25,6 +25,14 @@ async def test_only_what_the_log_has_written_is_stored_with_a_traceback(queue):
     handler.addFilter(lambda record: "token" not in record.msg)
     handler.setLevel(logging.INFO)
 
+    class Silent(logging.StreamHandler):
+        def emit(self, record): ...
+
+    class Scrubbed(io.StringIO):
+        def write(self, text): ...
+
+    logger.handlers[:0] = [Silent(), logging.StreamHandler(Scrubbed())]
+
     @queue.register("t")
     def pay(job):
         logger.info("card %d", 101 * 42)

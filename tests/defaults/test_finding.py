@@ -190,13 +190,35 @@ def test_no_test_reaches_a_database_that_was_merely_found(tmp_path, python, serv
         assert [(job.type, job.status) for job in queue.sync.get_jobs()] == [("real", "pending")]
 
 
-def test_nor_does_one_under_unittest(tmp_path, python, url):
-    (tmp_path / "test_app.py").write_text(
-        "import unittest, towpath\n"
-        "class It(unittest.TestCase):\n"
-        "    def test_it(self): towpath.Queue().sync.enqueue('t')"
-    )
-    assert "Tests are running" in python("-m", "unittest", DATABASE_URL=url).stderr
+UNITTEST = """
+import os, unittest, dotenv, towpath
+
+dotenv.load_dotenv(".env.local")
+
+class It(unittest.TestCase):
+    def test_it(self): towpath.Queue().sync.enqueue("t")
+"""
+
+
+@pytest.mark.parametrize("runner", [["unittest"], ["django", "test", "--settings", "settings"]])
+@pytest.mark.parametrize("line", ["DATABASE_URL=postgres:///shop?host=/nowhere", "PGHOST=/nowhere"])
+def test_nor_does_one_under_another_runner_or_from_another_file(tmp_path, python, runner, line):
+    (tmp_path / "test_app.py").write_text(UNITTEST)
+    (tmp_path / "settings.py").touch()
+    (tmp_path / ".env.local").write_text(line)
+    assert "Tests are running" in python("-m", *runner).stderr
+
+
+def test_a_services_own_file_is_not_passed_over_for_its_repositorys(tmp_path, monkeypatch):
+    for folder in (".git", "libs/jobs", "services/api"):
+        (tmp_path / folder).mkdir(parents=True)
+    for file in ("libs/jobs/pyproject.toml", "libs/jobs/app.py"):
+        (tmp_path / file).touch()
+    (tmp_path / ".env").write_text("DATABASE_URL=postgres://dev")
+    (tmp_path / "services/api/.env").write_text("DATABASE_URL=postgres://prod")
+    monkeypatch.chdir(tmp_path / "services/api")
+    with pytest.raises(ConfigurationError, match=r"api/\.env sets DATABASE_URL"):
+        found(tmp_path / "libs/jobs/app.py")
 
 
 def variables_behind(error):
@@ -227,3 +249,10 @@ def test_no_frame_of_a_failed_connect_holds_the_password(address, options):
     variables = list(variables_behind(raised.value))
     assert variables
     assert [each for each in variables if "hunter2" in each] == []
+
+
+async def test_nor_does_one_of_a_late_configure(queue):
+    await queue.stats()
+    with pytest.raises(ConfigurationError, match="already using") as raised:
+        queue.configure("postgresql://app:hunter2@/shop?host=/nowhere")
+    assert [each for each in variables_behind(raised.value) if "hunter2" in each] == []

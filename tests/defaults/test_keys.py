@@ -138,3 +138,40 @@ def test_nothing_is_prepared_on_a_callers_connection(queue, url):
         for _ in range(10):
             queue.sync.enqueue("t", connection=connection)
         assert connection.execute("SELECT FROM pg_prepared_statements").fetchall() == []
+
+
+def test_a_successor_waits_also_for_the_run_that_a_cancelled_one_waited_for(sessions):
+    worker, producer, *_ = sessions
+    old = worker.enqueue(dedup="k")
+    worker.claim()
+    worker.on_job("cancel", old.id)
+    worker.on_job("cancel", worker.enqueue(dedup="k").id)
+    producer.begin().run(cancelling.at_commit(worker.enqueue(dedup="k").id))
+    new = producer.enqueue(dedup="k")
+    producer.commit()
+    assert worker.claim() == []
+    worker.finish(old.id, "cancelled")
+    assert claimed(worker) == [new.id]
+
+
+def test_transactions_that_a_job_stands_in_for_can_each_cancel_it(sessions):
+    worker, *producers = sessions[:3]
+    old = worker.enqueue(dedup="k")
+    for each in producers:
+        assert not each.begin().enqueue(dedup="k").created
+        each.run(cancelling.at_commit(old.id))
+    for each in producers:
+        each.commit()
+        assert worker.job(old.id).status == "cancelled"
+
+
+def test_an_open_duplicate_holds_no_operator_up(sessions):
+    worker, producer, *_ = sessions
+    first = worker.enqueue(dedup="k", delay=3600)
+    producer.begin().enqueue(dedup="k")
+    with Queue(worker.url) as queue:
+        queue.sync.run_now(first.id)
+        queue.sync.update(first.id, priority=3)
+        assert worker.claim() == []
+        assert queue.sync.cancel_all(dedup="k") == 1
+    producer.commit()

@@ -111,3 +111,21 @@ def test_a_field_that_an_operator_has_filled_in_is_set():
     converter = Converter(Patch)
     form = converter.to_form(Patch()) | {"email": "a@example.com"}
     assert converter.from_form(form).model_fields_set == {"email"}
+
+
+def test_a_default_that_was_validated_or_changed_in_place_stays_unset():
+    class Order(pydantic.BaseModel):
+        wait: timedelta = pydantic.Field(30, validate_default=True)
+        tags: list[str] = []
+
+    (order := Order()).tags.append("gift")
+    back = Converter(Order).from_form(Converter(Order).to_form(order))
+    assert (back, back.model_fields_set) == (order, set())
+
+
+def test_a_set_of_models_with_unset_fields_is_refused():
+    class Seat(pydantic.BaseModel, frozen=True):
+        row: int = 1
+
+    with pytest.raises(ValueError, match="left unset"):
+        Converter(frozenset[Seat]).to_form(frozenset({Seat()}))

@@ -13,7 +13,7 @@ from django.core.management import call_command
 from django.db import DataError, connection, transaction
 from django.test import override_settings
 
-from towpath import Fatal, InvalidInput, Ordering
+from towpath import Fatal, InvalidInput, JobNotFound, Ordering
 from towpath.integrations.django import defaults, using
 from towpath.testing import drain
 
@@ -99,6 +99,19 @@ def test_the_async_calls_share_the_atomic_block_of_their_caller(tasks):
         assert async_to_sync(view)().kwargs == {"b": 2}
         transaction.set_rollback(True)
     assert tasks.queue.sync.get_jobs() == []
+
+
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_change_of_plan_commits_or_rolls_back_whole(tasks, commits):
+    queue = tasks.queue.sync
+    old = queue.enqueue("renew", dedup="k", delay=3600)
+    with transaction.atomic():
+        assert queue.cancel_all(type="renew") == 1
+        new = queue.enqueue("renew", dedup="k", delay=60)
+        with pytest.raises(JobNotFound, match="after the commit"):
+            queue.run_now(new.id)
+        transaction.set_rollback(not commits)
+    assert [job.id for job in queue.get_jobs(status="pending")] == [(new if commits else old).id]
 
 
 def test_arguments_that_cannot_work_are_refused_at_enqueue(tasks):

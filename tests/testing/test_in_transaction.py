@@ -200,3 +200,34 @@ async def test_jobs_that_enqueue_each_other_without_end_are_stopped(queue):
 
     with eager(queue), pytest.raises(TowpathError, match="no end"):
         await again.enqueue()
+
+
+def test_an_eager_enqueue_joins_the_blocks_connection(queue, connection):
+    queue.register("t", lambda job: "done")
+    with eager(queue, connection=connection):
+        assert queue.sync.get_job(queue.sync.enqueue("t").id).result == "done"
+
+
+async def test_no_job_runs_inside_a_handler_that_has_not_enqueued_it(queue):
+    @queue.task
+    async def child(): ...
+
+    @queue.task
+    async def parent():
+        await child.enqueue()
+
+    with eager(queue):
+        await queue.enqueue_many([parent.job()] * 60)
+    assert (await queue.stats()).completed == 120
+
+
+async def test_eager_enqueues_side_by_side_each_wait_for_their_own(queue):
+    @queue.task
+    async def nap(seconds: float):
+        await asyncio.sleep(seconds)
+
+    async def status_after(seconds):
+        return (await queue.get_job((await nap.enqueue(seconds)).id)).status
+
+    with eager(queue):
+        assert await asyncio.gather(*map(status_after, (0, 0.1, 0.2))) == ["completed"] * 3

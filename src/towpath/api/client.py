@@ -23,6 +23,7 @@ from towpath.model.records import (
 )
 from towpath.runtime.blocking import SyncBase, blocking, must_await
 from towpath.storage.calls import cancelling, diagnose, manage, read
+from towpath.storage.locate.secrecy import HidingFrames
 
 log = logging.getLogger("towpath")
 
@@ -39,7 +40,10 @@ def _not_found(job_id: int) -> JobNotFound:
 class Client(ManyJobs, Fleet, Schedules, Waits, Quotas):
     def configure(self, database_url: str) -> None:
         """Names the database after the queue was made, as an app factory must, before first use."""
-        self._core.configure(database_url)
+        secret = [database_url]
+        del database_url
+        with HidingFrames():
+            self._core.configure(secret.pop())
 
     @must_await
     async def migrate(self, *, connection: object = None) -> bool:

@@ -38,8 +38,8 @@ class Core(Handle):
         self.imports = _check_imports(imports)
         # For a framework. What it returns is pickled, and is the first thing that a child calls.
         self.find_in_child: Callable[[], Callable[[], object]] | None = None
-        # For `eager`. It is given the connection whose transaction has the new work, if any.
-        self.after_work_added: Callable[[object], Awaitable[None]] | None = None
+        # For `eager`. It is given the jobs, and the connection whose transaction has them, if any.
+        self.after_work_added: Callable[[list[int], object], Awaitable[None]] | None = None
         self.app_module: str | None = None  # as the command line named it
         every_core.add(self)
         if inheritance.inherited:

@@ -121,6 +121,9 @@ class ManyJobs:
         """Cancels the unfinished jobs that match, as `cancel` does. Returns how many. An empty
         filter is refused.
         """
+        if (enclosing := await self._core.enclosing()) and not enclosing.is_test:
+            stored = selection.filter_for("cancel", only)
+            return await selection.cancel_at_commit(self._core, stored, enclosing.connection)
         return await self._change("cancel", only)
 
     @must_await

@@ -117,7 +117,7 @@ class Queue(Declarations):
         connection = await core.joined(connection)
         added = await core.registry.submit(jobs, lambda specs: core.enqueue(specs, connection))
         if core.after_work_added:
-            await core.after_work_added(connection)
+            await core.after_work_added([each.id for each in added], connection)
         return added
 
     @must_await

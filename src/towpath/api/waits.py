@@ -24,7 +24,7 @@ class Waits:
         connection = await core.joined(connection)
         is_first = await core.call(waits.send_event(job_id, name, value), connection)
         if core.after_work_added:
-            await core.after_work_added(connection)
+            await core.after_work_added([job_id], connection)
         return is_first
 
     async def get_family(self, job_id: int) -> Family:

@@ -229,7 +229,12 @@ def _same(given: Any, back: Any, any_sequence: bool) -> bool:
             and all(_same(given[key], back[key], any_sequence) for key in back)
         )
     if isinstance(back, abc.Set):
-        return isinstance(given, abc.Set) and given == back and not _zones(given) - _zones(back)
+        if not (isinstance(given, abc.Set) and given == back):
+            return False
+        twins = {each: each for each in back}
+        for each in given:
+            _require_same_unset(each, twins[each])
+        return not _zones(given) - _zones(back)
     if isinstance(back, list | tuple | deque):
         return (
             isinstance(given, (list, tuple, set, frozenset, deque) if any_sequence else type(back))

@@ -7,7 +7,7 @@ its time zone in brackets, as in RFC 9557. The rest of the form stays as any rea
 import dataclasses
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from datetime import datetime, time
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -78,11 +78,16 @@ def _restore(value: Any, form: Any) -> Any:
             value = _with_part(value, name, restored)
     if _is_model(value) and isinstance(form, dict):
         for name, field in type(value).model_fields.items():
-            # One that differs from its default has been given a value since, as by an operator.
-            is_default = field.default_factory or getattr(value, name) == field.default
-            if name in form.get(UNSET, ()) and is_default:
+            if name in form.get(UNSET, ()) and not _was_filled_in(value, name, field):
                 value.model_fields_set.discard(name)
     return value
+
+
+def _was_filled_in(model: Any, name: str, field: Any) -> bool:
+    """Since it was marked, as by an operator. Only a default that cannot change shows that."""
+    is_validated = field.validate_default or model.model_config.get("validate_default")
+    is_fixed = not (field.default_factory or is_validated) and isinstance(field.default, Hashable)
+    return is_fixed and getattr(model, name) != field.default
 
 
 def _parts(value: Any, form: Any) -> list[tuple[Any, Any, Any]]:

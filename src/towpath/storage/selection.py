@@ -11,7 +11,7 @@ from towpath.model import checks, codec, filters, words
 from towpath.model.records import JobInfo, Page
 from towpath.runtime.blocking import pause
 from towpath.runtime.clock import monotonic
-from towpath.storage.calls import manage, read
+from towpath.storage.calls import cancelling, manage, read
 from towpath.storage.calls.manage import Action, Refused
 from towpath.storage.calls.operation import Operation
 from towpath.storage.transport.handle import Handle
@@ -105,11 +105,13 @@ def stored_changes(given: object) -> manage.Changes:
     return {name: check[name](name, value) for name, value in given.items()}
 
 
-async def matches(handle: Handle, only: filters.Stored) -> AsyncIterator[list[int]]:
+async def matches(
+    handle: Handle, only: filters.Stored, connection: object = None
+) -> AsyncIterator[list[int]]:
     """Newest first, so a job that is enqueued meanwhile is never met."""
     before = None
     while True:
-        found = await handle.call(read.find_jobs(only, before, _EFFORT))
+        found = await handle.call(read.find_jobs(only, before, _EFFORT), connection)
         yield found.ids
         if (before := found.next) is None:
             return
@@ -122,6 +124,11 @@ async def select(handle: Handle, action: Action, only: filters.Stored) -> Select
         ids.extend(some)
     ids.reverse()
     return Selection(action, only, ids, as_of)
+
+
+async def cancel_at_commit(handle: Handle, only: filters.Stored, connection: object) -> int:
+    ids = [id async for some in matches(handle, only, connection) for id in some]
+    return sum([bool(await handle.call(cancelling.at_commit(id), connection)) for id in ids])
 
 
 async def change(

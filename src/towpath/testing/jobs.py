@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -183,28 +184,47 @@ def eager(
     done in the transaction that the call has joined, if any, or else in `connection`'s.
     """
 
-    async def drain_now(joined: object) -> None:
-        options: dict[str, Any] = {"skip_delays": skip_delays, "raise_errors": raise_errors}
-        options["connection"] = connection if joined is None else joined
-        if _depth.get() >= _DEEPEST:
+    turns: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def drain_now(ids: list[int], joined: object) -> None:
+        if (depth := _depth.get()) >= _DEEPEST:
             raise TowpathError(f"Jobs have enqueued each other {_DEEPEST} deep, with no end.")
-        token = _depth.set(_depth.get() + 1)
+        arguments = (queue, ids if depth else None, joined, skip_delays, raise_errors)
+        token = _depth.set(depth + 1)
         try:
             if not is_blocking():
-                await drain(queue, **options)
+                # Or one call would take another's job, and that would return before it has run.
+                async with turns[asyncio.get_running_loop(), depth]:
+                    await _drain_for(*arguments)
             elif _is_on_a_loop():
-                await outlast(in_thread(lambda: drain.sync(queue, **options)))
+                await outlast(in_thread(lambda: _drain_for.sync(*arguments)))
             else:
-                as_not_blocking(drain.sync, queue, **options)
+                as_not_blocking(_drain_for.sync, *arguments)
         finally:
             _depth.reset(token)
 
     core = core_of(_checked(queue))
-    before, core.after_work_added = core.after_work_added, drain_now
+    before = core.after_work_added, core.test_connection
+    core.after_work_added, core.test_connection = drain_now, connection
     try:
         yield
     finally:
-        core.after_work_added = before
+        core.after_work_added, core.test_connection = before
+
+
+@_WithSync
+async def _drain_for(
+    queue: Queue, own: list[int] | None, connection: object, skip_delays: bool, raise_errors: bool
+) -> None:
+    """own: the jobs that a handler has added. Others must not run inside that handler, so if there
+    are any, all are left to the drain around it.
+    """
+    __tracebackhide__ = True
+    async with _inside(core := core_of(queue), connection):
+        if own is None or not await core.call(testing.has_other_work(own, skip_delays)):
+            await drain(
+                queue, skip_delays=skip_delays, raise_errors=raise_errors, connection=connection
+            )
 
 
 def _checked(queue: Queue) -> Queue:

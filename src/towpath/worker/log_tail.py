@@ -6,6 +6,7 @@ keep out of the database what they keep out of the log. A run that logs nothing 
 
 import contextlib
 import functools
+import inspect
 import logging
 import weakref
 from collections.abc import Callable, Sequence
@@ -35,19 +36,21 @@ def _one_line(text: str) -> str:
 
 @functools.cache
 def watch(on_line: Callable[[str], object] = keep_line) -> None:
-    """Only streams and files. Other handlers pass records on, and may be followed by a filter."""
-    handle = logging.StreamHandler.handle
+    """Only streams and files, as they write. Other handlers pass records on, and may be followed by
+    a filter. A stream with a `write` of its own may be one too.
+    """
+    emit = logging.StreamHandler.emit
 
-    @functools.wraps(handle)
-    def handle_and_keep(self: "logging.StreamHandler[Any]", record: logging.LogRecord) -> Any:
-        if (passed := handle(self, record)) and jobs_in() and record not in _kept:
+    @functools.wraps(emit)
+    def emit_and_keep(self: "logging.StreamHandler[Any]", record: logging.LogRecord) -> None:
+        emit(self, record)
+        if jobs_in() and record not in _kept:
             with contextlib.suppress(Exception):  # a bad format is the handler's to report
-                written = passed if isinstance(passed, logging.LogRecord) else record
-                on_line(_one_line(self.format(written)))
-                _kept.add(record)
-        return passed
+                if inspect.isbuiltin(self.stream.write):
+                    on_line(_one_line(self.format(record)))
+                    _kept.add(record)
 
-    logging.StreamHandler.handle = handle_and_keep  # type: ignore[assignment]
+    logging.StreamHandler.emit = emit_and_keep  # type: ignore[assignment]
 
 
 def with_lines(traceback: str | None, lines: Sequence[str]) -> str | None:

@@ -37,3 +37,7 @@ def as_if_alone(
 
 def foreign_job(queues: list[str] | None, age: float) -> Operation[int | None]:
     return query("foreign_job_v1(text[], float8)", queues, age, reply=decoder(int | None))
+
+
+def has_other_work(ids: list[int], skips_delays: bool) -> Operation[bool]:
+    return query("has_other_work_v1(bigint[], boolean)", ids, skips_delays, reply=reading(bool))

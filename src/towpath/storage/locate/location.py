@@ -107,18 +107,17 @@ def _find(project: Project) -> Location:
         if url is None:
             continue
         source = f"{name} in {dotenv.shown(path)}" if path else name
-        if path and Path.cwd().is_relative_to(project.root):
+        if path and any(map(Path.cwd().is_relative_to, (project.root, path.parent))):
             _refuse_stray_file(project, url)
         if url.strip() == EMBEDDED:
             return _embedded.locate(project)
-        if (tests := under_test.current()) and url != os.environ.get(_FOR_TESTS):
-            # The application may have loaded its file into the environment.
-            held = [path] if path else [p for p in files if _has(p, name, url)]
-            if (not path and tests.had([name])) or any(map(tests.had_file, held)):
-                _refuse_in_tests(source)
+        tests = under_test.current() if url != os.environ.get(_FOR_TESTS) else None
+        if tests and (tests.had_file(path) if path else _was_there(tests, project, [name])):
+            _refuse_in_tests(source)
         return _from_url(url, source)
     if location := _from_libpq_variables():
-        if (tests := under_test.current()) and tests.had([*_SERVER_VARIABLES, "PGDATABASE"]):
+        tests = under_test.current()
+        if tests and _was_there(tests, project, [*_SERVER_VARIABLES, "PGDATABASE"]):
             _refuse_in_tests(location.source)
         return location
     if not _embedded.has_data(project):
@@ -132,9 +131,20 @@ def _find(project: Project) -> Location:
     return _embedded.locate(project)
 
 
-def _has(path: Path, name: str, url: str) -> bool:
+def _was_there(tests: under_test.Tests, project: Project, names: list[str]) -> bool:
+    """Whether no test has set these variables. The application may have loaded them from a file."""
+    files = [
+        path
+        for folder in {*project.folders, Path.cwd()}
+        for path in (*folder.glob(".env*"), *folder.glob("*.env"))
+        if "test" not in path.name and path.is_file() and tests.had_file(path)
+    ]
+    return all(tests.had([name]) or any(_has_set(path, name) for path in files) for name in names)
+
+
+def _has_set(path: Path, name: str) -> bool:
     with contextlib.suppress(ConfigurationError):
-        return dotenv.value_in(path, name) == url
+        return name in os.environ and dotenv.value_in(path, name) == os.environ[name]
     return False
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from towpath.errors import ConfigurationError
+from towpath.errors import ConfigurationError, JobNotFound
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import result_of
 from towpath.runtime.platform import Lock
@@ -60,6 +60,7 @@ class Handle:
         self._caller_migrates = False
         self.find_enclosing: Finder | None = None  # a framework's
         self.lent: LentDatabase | None = None
+        self.test_connection: object = None  # the one that `eager` was given
 
     @property
     def _here(self) -> _InProcess:
@@ -106,11 +107,11 @@ class Handle:
 
     async def joined(self, connection: object) -> object:
         """For a call that joins a transaction: the connection that it was given, or else one that
-        a framework has a transaction open on.
+        a framework or a test has a transaction open on.
         """
         if connection is None and self.find_enclosing and (found := await self.find_enclosing()):
             return found.connection
-        return connection
+        return self.test_connection if connection is None and not self.lent else connection
 
     @contextlib.asynccontextmanager
     async def lending(self, connection: object) -> AsyncIterator[None]:
@@ -130,9 +131,20 @@ class Handle:
             run = borrowed.runner(connection)
             await self._prepare_for_caller()
             return await run(self.settings.schema, operation)
-        if not self.lent and (found := await self.enclosing()) and found.is_test:
+        if self.test_connection is not None and not self.lent:
+            await self._prepare_for_caller()
+            return await call_in_test(self.test_connection, self.settings.schema, operation)
+        if self.lent or not (found := await self.enclosing()):
+            return await self.database.call(operation)
+        if found.is_test:
             return await call_in_test(found.connection, self.settings.schema, operation)
-        return await self.database.call(operation)
+        try:
+            return await self.database.call(operation)
+        except JobNotFound as error:
+            raise JobNotFound(
+                f"{error} If the transaction around this call has enqueued it, make the call "
+                "after the commit."
+            ) from None
 
     async def _prepare_for_caller(self) -> None:
         # A caller that has migrated may not have committed yet, and would then wait for itself.

@@ -35,7 +35,7 @@ BEGIN
     LOOP
         BEGIN
             FOREACH _id IN ARRAY _ids LOOP
-                PERFORM FROM job WHERE id = _id FOR UPDATE;
+                PERFORM FROM job WHERE id = _id FOR NO KEY UPDATE;
                 IF FOUND THEN  -- it may have been purged since
                     PERFORM _cancel(_id);
                 END IF;

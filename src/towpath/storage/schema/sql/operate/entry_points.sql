@@ -19,3 +19,5 @@ CALL _define_entry_point('as_if_alone_v1',
     '_statement text, _arguments text[], _series text, _number int',
     '_as_if_alone(_statement, _arguments, _series, _number)');
 CALL _define_entry_point('foreign_job_v1', '_queues text[], _age float8', '_foreign_job(_queues, _age)');
+CALL _define_entry_point('has_other_work_v1', '_ids bigint[], _skips_delays boolean',
+    '_has_other_work(_ids, _skips_delays)');

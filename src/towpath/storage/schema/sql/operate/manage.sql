@@ -1,11 +1,12 @@
 -- What an operator does to jobs: cancel, hurry, replay and purge.
 
--- While a job's row is locked, no run of it can end except by completing.
+-- While a job's row is locked, no run of it can end except by completing. The lock is not the strongest,
+-- which would wait for every open transaction that the job stands in for (produce/duplicates.sql).
 CREATE OR REPLACE FUNCTION _lock_job(_id bigint) RETURNS job LANGUAGE plpgsql AS $$
 DECLARE
     _job job;
 BEGIN
-    SELECT * INTO _job FROM job WHERE id = _id FOR UPDATE;
+    SELECT * INTO _job FROM job WHERE id = _id FOR NO KEY UPDATE;
     IF NOT FOUND THEN
         PERFORM _refuse_unknown(_id);
     END IF;

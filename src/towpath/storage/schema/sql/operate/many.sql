@@ -9,7 +9,7 @@ DECLARE
     _floor bigint := nextval('tick');
     _only job_filter := _job_filter(_filter);
     -- Waiting for one job while holding the rest would hold up their workers.
-    _locked bigint[] := ARRAY(SELECT id FROM job WHERE id = ANY (_ids) ORDER BY id FOR UPDATE SKIP LOCKED);
+    _locked bigint[] := ARRAY(SELECT id FROM job WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE SKIP LOCKED);
     _busy bigint[] := '{}';
     _done int := 0;
     _running int := 0;

@@ -36,3 +36,11 @@ BEGIN
                 UNION ALL SELECT id, queue FROM ready UNION ALL SELECT id, queue FROM running
             ) unfinished WHERE _queues IS NULL OR queue = ANY (_queues)));
 END $$;
+
+-- Whether a drain would run any job besides these.
+CREATE OR REPLACE FUNCTION _has_other_work(_ids bigint[], _skips_delays boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM ready WHERE id <> ALL (_ids)) OR EXISTS (
+        SELECT FROM scheduled WHERE id <> ALL (_ids) AND (_skips_delays OR due_at <= clock_timestamp()));
+END $$;

@@ -29,7 +29,7 @@ BEGIN
             _stands := _debounce(_held.job_id, _payload, _window, _max_wait);
         ELSE
             _stands := _absorb(_held.job_id);
-            follows := CASE WHEN NOT _stands AND _is_unfinished(_held.job_id) THEN _held.job_id END;
+            follows := CASE WHEN NOT _stands THEN _unfinished_holder(_held.job_id, _id) END;
         END IF;
         IF _stands THEN
             holder := _held.job_id;

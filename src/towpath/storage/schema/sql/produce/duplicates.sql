@@ -53,12 +53,29 @@ BEGIN
     RETURN _absorbs;
 END $$;
 
--- Whether a job has to wait for the one that had its dedup key. It never holds a lane's slot while waiting
--- for a job that may be in line for that slot.
-CREATE OR REPLACE FUNCTION _must_follow(_earlier bigint, _strict boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+-- The unfinished job that is at or before _holder among those that have had a dedup key. One that ended
+-- without a run may itself have been waiting for another.
+CREATE OR REPLACE FUNCTION _unfinished_holder(_holder bigint, _besides bigint) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
-    -- Not by _place, since a job that the calling claim has just taken is in no table.
-    RETURN _is_unfinished(_earlier) AND NOT (_strict IS TRUE AND EXISTS (SELECT FROM waiting WHERE id = _earlier));
+    FOR _hop IN 1..100 LOOP
+        EXIT WHEN _holder IS NULL OR _holder = _besides;
+        -- Not by _place, since a job that the calling claim has just taken is in no table.
+        IF _is_unfinished(_holder) THEN
+            RETURN _holder;
+        END IF;
+        _holder := (SELECT follows FROM job WHERE id = _holder AND runs = 0);
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- The job with its dedup key that this one has to wait for, if any. It never holds a lane's slot while
+-- waiting for a job that may be in line for that slot.
+CREATE OR REPLACE FUNCTION _must_follow(_id bigint, _follows bigint, _strict boolean) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    _earlier bigint := _unfinished_holder(_follows, _id);
+BEGIN
+    RETURN CASE WHEN NOT (_strict IS TRUE AND EXISTS (SELECT FROM waiting WHERE id = _earlier)) THEN _earlier END;
 END $$;
 
 -- Called by every claim of a job that has a dedup key. Returns whether it may start, or else puts it off.
@@ -69,7 +86,10 @@ DECLARE
     _due_at timestamptz;
 BEGIN
     SELECT strict, follows, dedup_mode, held_since INTO _job FROM job WHERE id = _taken.id;
-    IF (CASE WHEN _job.follows IS NOT NULL THEN _must_follow(_job.follows, _job."strict") END) THEN
+    IF _job.follows IS NOT NULL THEN
+        _job.follows := _must_follow(_taken.id, _job.follows, _job."strict");
+    END IF;
+    IF _job.follows IS NOT NULL THEN
         _due_at := least(clock_timestamp() + interval '5 seconds', greatest(
             clock_timestamp() + interval '0.25 seconds', (SELECT due_at FROM scheduled WHERE id = _job.follows)));
     ELSIF _job.dedup_mode = 'debounce' THEN

@@ -93,8 +93,8 @@ BEGIN
         'due_in', _seconds_in(shown.due_at - clock_timestamp()),
         'deferred', j.deferrals > 0, 'debouncing', j.debouncing,
         'unhandled', (SELECT unhandled FROM scheduled WHERE id = _id) IS NOT NULL,
-        'follows', CASE WHEN p.status IS NOT NULL THEN NULL WHEN _must_follow(j.follows, j.strict) THEN j.follows
-                        WHEN j.dedup_mode = 'debounce' THEN _follows(_id) END,
+        'follows', CASE WHEN p.status IS NULL THEN coalesce(
+            _must_follow(_id, j.follows, j.strict), CASE WHEN j.dedup_mode = 'debounce' THEN _follows(_id) END) END,
         'is_held', j.held_since IS NOT NULL,
         'worker_id', p.worker_id, 'cancel_requested', j.cancel_requested,
         'expired', (SELECT expired FROM _run_lease WHERE id = _id) IS TRUE,

@@ -8,7 +8,7 @@
 CREATE OR REPLACE FUNCTION _ending_in_flight(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (
-        SELECT FROM job WHERE id = _id AND (SELECT id FROM job WHERE id = _id FOR KEY SHARE SKIP LOCKED) IS NULL
+        SELECT FROM job WHERE id = _id AND (SELECT id FROM job WHERE id = _id FOR SHARE SKIP LOCKED) IS NULL
     ) OR EXISTS (
         SELECT FROM running
         WHERE id = _id AND (SELECT id FROM running WHERE id = _id FOR KEY SHARE SKIP LOCKED) IS NULL);
