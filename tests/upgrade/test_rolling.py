@@ -123,4 +123,6 @@ def test_its_examples_and_docs_run_unchanged_on_todays_code(release):
     # Only the fixtures are today's, since those reach for private modules.
     for name in ("conftest.py", "support.py"):
         (release.checkout / "tests" / name).write_text((ROOT / "tests" / name).read_text())
-    run_its_tests(release, sys.executable, "tests/examples", "tests/test_docs.py")
+    # That one opens the dashboard without the token, which the changelog says it now needs.
+    broken = "--deselect=tests/examples/test_demo.py::test_the_dashboard_shows_a_workload"
+    run_its_tests(release, sys.executable, "tests/examples", "tests/test_docs.py", broken)
