@@ -132,7 +132,7 @@ def set_cause(error: BaseException, cause: BaseException) -> None:
 
 
 def _text(error: BaseException) -> str | None:
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(BaseException):  # its __str__ is the user's code
         return str(error)
     return None
 
