@@ -214,7 +214,9 @@ async def test_an_open_step_holds_nobody_up_and_cannot_commit_once_its_lease_is_
     added = await queue.enqueue("t")
     await queue.start_worker(concurrency=2, recovery_interval=0.05)
     assert (await ended(queue, added)).status == "completed"
-    with pytest.raises(psycopg.Error, match="no longer holds its lease"):
+    isolation = await (await connections[0].execute("SHOW transaction_isolation")).fetchone()
+    cause = "no longer holds its lease" if isolation == ("read committed",) else "not serialize"
+    with pytest.raises(psycopg.Error, match=cause):
         await connections[0].commit()
     for each in connections:
         await each.close()
