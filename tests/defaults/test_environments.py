@@ -175,7 +175,7 @@ def test_a_handlers_own_pool_may_use_a_fork_server(queue, url, tmp_path, python)
         ("people.csv", b'"email"\r\n"a@example.com"\r\n', "looks like CSV"),
         ("export", b'"email"\n"a@example.com"\n', "looks like CSV"),
         ("ids.CSV", b"1\n2\n", "looks like CSV"),
-        ("jobs.json.gz", gzip.compress(b'[{"a": 1}]'), "compressed with gzip"),
+        ("jobs.json.gz", gzip.compress(b'[{"a": 1}]', mtime=0), "compressed with gzip"),
         ("jobs.xlsx", b"PK\x03\x04\x14\x00", "a spreadsheet"),
     ],
 )
