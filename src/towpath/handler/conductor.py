@@ -22,7 +22,7 @@ from towpath.handler.state import Home, RunState
 from towpath.handler.tasks import TaskTree
 from towpath.handler.turns import Turns
 from towpath.handler.verdict import RELEASED, Closing
-from towpath.runtime.blocking import is_blocking, promise, result_of
+from towpath.runtime.blocking import is_blocking, promise, result_of, running_loop
 from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import Waker, waker_of
 from towpath.storage.calls.journal import Entry, Recorded
@@ -353,10 +353,3 @@ class _Holding:
             self._flow._staging -= self._turn
             if self._flow.blocked:
                 self._flow.changed()
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

@@ -84,6 +84,13 @@ async def pause(seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def promise() -> Future[Any]:
     """A future that a waiter cannot cancel for the others."""
     future: Future[Any] = new_future()

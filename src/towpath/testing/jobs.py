@@ -17,7 +17,13 @@ from towpath.model import checks
 from towpath.model.policy import WorkerSettings
 from towpath.model.records import JobInfo, Status
 from towpath.runtime import clock
-from towpath.runtime.blocking import as_not_blocking, is_blocking, must_await, run_blocking
+from towpath.runtime.blocking import (
+    as_not_blocking,
+    is_blocking,
+    must_await,
+    run_blocking,
+    running_loop,
+)
 from towpath.runtime.threads import in_thread, outlast
 from towpath.storage.calls import testing
 from towpath.storage.transport import borrowed
@@ -46,7 +52,7 @@ class _WithSync(Generic[P, T]):
         return self._function(queue, *args, **kwargs)
 
     def sync(self, queue: Queue, *args: P.args, **kwargs: P.kwargs) -> T:
-        if _is_on_a_loop():
+        if running_loop():
             raise TowpathError("This test is async: leave out `.sync` and await the call.")
         token = _enclosing.set(run_blocking(core_of(_checked(queue)).enclosing()))
         try:
@@ -55,14 +61,6 @@ class _WithSync(Generic[P, T]):
                 return runner.run(self._function(queue, *args, **kwargs))
         finally:
             _enclosing.reset(token)
-
-
-def _is_on_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 @contextlib.asynccontextmanager
@@ -196,7 +194,7 @@ def eager(
                 # Or one call would take another's job, and that would return before it has run.
                 async with turns[asyncio.get_running_loop(), depth]:
                     await _drain_for(*arguments)
-            elif _is_on_a_loop():
+            elif running_loop():
                 await outlast(in_thread(lambda: _drain_for.sync(*arguments)))
             else:
                 as_not_blocking(_drain_for.sync, *arguments)

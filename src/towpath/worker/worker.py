@@ -17,7 +17,7 @@ from towpath.handler.run import Context, Run
 from towpath.model import checks
 from towpath.model.policy import Policy, WorkerSettings
 from towpath.runtime import reporting
-from towpath.runtime.blocking import is_blocking, pause, promise, result_of
+from towpath.runtime.blocking import is_blocking, pause, promise, result_of, running_loop
 from towpath.runtime.platform import start_thread
 from towpath.storage.transport.handle import Handle
 from towpath.worker.engine import Engine
@@ -91,7 +91,7 @@ class Worker:
         run = next((job._port for job in jobs_in()), None)
         if isinstance(run, Run) and run.context is self._context and not run.outcome:
             return  # one of its own handlers is asking, and would wait for itself
-        if is_blocking() and self._context and self._context.loop is _running_loop():
+        if is_blocking() and self._context and self._context.loop is running_loop():
             raise TowpathError("Blocking here would stop the worker's own loop: await this call.")
         await result_of(self._stopped)
 
@@ -234,10 +234,3 @@ def _is_starting_child() -> bool:
     process = multiprocessing.current_process()
     is_new = process.name == "towpath-child" and multiprocessing.parent_process() is None
     return is_new or vars(process).get("towpath_is_importing", False)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

@@ -1,6 +1,5 @@
 """Gives each run what Django gives each request: working connections, released afterwards."""
 
-import asyncio
 import contextlib
 import pickle
 import threading
@@ -19,6 +18,7 @@ from towpath.api.queue import Queue
 from towpath.handler.job import Job
 from towpath.handler.registry import is_async
 from towpath.integrations.django import sandbox, transactions
+from towpath.runtime.blocking import running_loop
 from towpath.runtime.threads import thread_cleanups, thread_setups
 from towpath.runtime.threads import unwrap as unwrap_ending
 
@@ -57,7 +57,7 @@ class Cleanup:
                 connection.dec_thread_sharing()
 
     def _around_plain_run(self, job: Job) -> Iterator[None]:
-        if _is_on_a_loop():  # the handler is async, or runs in a child process
+        if running_loop():  # the handler is async, or runs in a child process
             yield
             return
         with self._lock:
@@ -84,14 +84,6 @@ class Cleanup:
                 yield
             finally:
                 await sync_to_async(_after)(not_ours, keep=False)
-
-
-def _is_on_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _in_use() -> list[BaseDatabaseWrapper]:
