@@ -20,6 +20,13 @@ def drain(bench: Bench) -> None:
         bench.record("drain", trial.drain().rate)
 
 
+def one_slot(bench: Bench) -> None:
+    """Drain 2,000 jobs one at a time, as a worker does by default."""
+    with bench.trial() as trial:
+        trial.load(Jobs(bench.scaled(2000)), bench.limit)
+        bench.record("one_slot", trial.drain(concurrency=1).rate)
+
+
 def enqueue(bench: Bench) -> None:
     """Single enqueues, from one caller and from 64."""
     with bench.trial() as trial:

@@ -88,6 +88,13 @@ def _sample(
     return median(bench.figures[f"{name}_cost"])
 
 
+def many_queues(bench: Bench) -> None:
+    """One worker serves 1,000 queues that all have work."""
+    with bench.trial() as trial:
+        trial.load(Jobs(bench.scaled(3000), queues=bench.scaled(1000)))
+        bench.record("many_queues", trial.drain(concurrency=10).rate)
+
+
 def open_producer(bench: Bench) -> None:
     """Drains beside a transaction that has enqueued a job and stays open."""
     for name, lanes in (("plain", 0), ("lanes", bench.scaled(1000))):
@@ -171,7 +178,6 @@ def handlers(bench: Bench) -> None:
     """Plain `def` handlers, the default settings, and one serial lane."""
     cases: list[tuple[str, Jobs, bool, int | None]] = [
         ("plain", Jobs(bench.scaled(20_000)), True, 100),
-        ("default_async", Jobs(bench.scaled(1000)), False, None),
         ("default_plain", Jobs(bench.scaled(1000)), True, None),
         ("one_lane", Jobs(bench.scaled(1000), lanes=1), False, 500),
     ]

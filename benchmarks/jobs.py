@@ -15,6 +15,7 @@ class Jobs:
     prefix: str = "key"
     cap: int = 1
     priorities: int = 1
+    queues: int = 1
     delay: float | None = None
 
     @property

@@ -35,7 +35,7 @@ class Figure:
 class Scenario:
     run: Callable[[Bench], None]
     figures: list[Figure]
-    peers: Literal["none", "keyed", "all"] = "none"
+    peers: Literal["keyed", "all"] | tuple[str, ...] = ()
     # Long work is not repeated for systems whose figures no target leans on, or that sample inside.
     once: Literal["nobody", "peers", "all"] = "nobody"
 
@@ -46,7 +46,9 @@ class Scenario:
     def takes(self, system: System) -> bool:
         if system.flows:
             return self.name in system.flows
-        return not system.is_peer or self.peers == "all" or (self.peers == "keyed" and system.keyed)
+        if isinstance(self.peers, tuple):
+            return not system.is_peer or system.name in self.peers
+        return self.peers == "all" or system.keyed
 
     def repeats(self, system: System) -> bool:
         return self.once == "nobody" or (self.once == "peers" and not system.is_peer)
@@ -68,6 +70,11 @@ COMPARISON = [
             Figure("bulk", "Bulk enqueue, jobs/s", at_least(2, "best")),
         ],
         peers="all",
+    ),
+    Scenario(
+        comparison.one_slot,
+        [Figure("one_slot", "Drain 2,000 with one slot, jobs/s", at_least(0.8, "graphile"))],
+        peers=("graphile", "procrastinate"),
     ),
     Scenario(
         comparison.enqueue,
@@ -185,6 +192,10 @@ GROWTH = [
         once="all",
     ),
     Scenario(
+        growth.many_queues,
+        [Figure("many_queues", "Drain 3,000 from 1,000 queues with ten slots, jobs/s")],
+    ),
+    Scenario(
         growth.open_producer,
         [
             Figure("open_plain_rate", "Beside an open producer transaction: jobs/s"),
@@ -222,7 +233,6 @@ GROWTH = [
         growth.handlers,
         [
             Figure("plain", "Plain `def` handler, 100 slots, jobs/s", at_least(12_900)),
-            Figure("default_async", "Default settings (one slot), `async def`, jobs/s"),
             Figure("default_plain", "Default settings (one slot), plain `def`, jobs/s"),
             Figure("one_lane", "One serial lane, jobs/s"),
         ],

@@ -36,7 +36,7 @@ class Procrastinate(Driver):
     async def start_worker(self, keyed: bool, options: dict[str, Any]) -> None:
         self._worker = asyncio.create_task(
             self._app.run_worker_async(
-                concurrency=IN_HAND,
+                concurrency=options.get("concurrency", IN_HAND),
                 # It is not told when a lock comes free, and would wait 5 s to look again.
                 fetch_job_polling_interval=0.05 if keyed else 5,
                 install_signal_handlers=False,

@@ -15,6 +15,8 @@ def _options(jobs: Jobs, number: int) -> dict[str, Any]:
         options["ordering"] = Ordering(key, jobs.cap)
     if jobs.priorities > 1:
         options["priority"] = number % jobs.priorities
+    if jobs.queues > 1:
+        options["queue"] = f"queue-{number % jobs.queues}"
     if jobs.delay:
         options["delay"] = jobs.delay
     return options

@@ -76,7 +76,8 @@ const orders = {
     return sent;
   },
 
-  async start({ sleep, keyed, watched_from }) {
+  async start({ sleep, keyed, watched_from, options }) {
+    const oneSlot = options.concurrency === 1;
     const job = async ({ n }) => {
       const started = now();
       if (sleep) await pause(sleep * 1000);
@@ -91,10 +92,10 @@ const orders = {
       preset: {
         worker: {
           connectionString,
-          concurrentJobs: 24,
+          concurrentJobs: oneSlot ? 1 : 24,
           maxPoolSize: 25,
           // With a local queue, jobs of one key overlap.
-          localQueue: { size: keyed ? -1 : 500 },
+          localQueue: { size: keyed || oneSlot ? -1 : 500 },
           completeJobBatchDelay: 0,
           failJobBatchDelay: 0,
         },
