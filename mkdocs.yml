@@ -73,6 +73,7 @@ nav:
       - explanation/soak.md
       - performance.md
       - explanation/architecture.md
+      - explanation/tables.md
   - Reference:
       - reference/api.md
       - reference/signatures.md

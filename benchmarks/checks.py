@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from benchmarks.jobs import Jobs
 
+from tests.ledger_checks import overshoots
+
 
 class Failure(Exception):
     """A trial gives no figure, for this reason."""
@@ -64,8 +66,5 @@ def _verify_lanes(ordered: list[Run], jobs: Jobs) -> None:
 
 
 def _verify_cap(name: str, ordered: list[Run], cap: int) -> None:
-    running: list[float] = []
-    for run in ordered:
-        running = [ended for ended in running if ended > run.started] + [run.ended]
-        if len(running) > cap:
-            raise Failure(f"{len(running)} jobs ran at once in {name}, over its cap of {cap}")
+    for _, _, others in overshoots(((run.started, run.ended, run.number) for run in ordered), cap):
+        raise Failure(f"{len(others) + 1} jobs ran at once in {name}, over its cap of {cap}")

@@ -51,3 +51,7 @@ class QuotaExhausted(TowpathError):
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+def no_such_job(job_id: int) -> JobNotFound:
+    return JobNotFound(f"There is no job {job_id}. Check the id and the database.")

@@ -91,7 +91,7 @@ async def test_a_group_is_purged_and_a_lane_capped_by_keyboard_alone(queue, site
     await tab_to(page, page.get_by_label("Concurrency"))
     await page.keyboard.type("7")
     await page.keyboard.press("Enter")
-    await expect(page.get_by_role("status")).to_contain_text("the cap is set")
+    await expect(page.get_by_role("status")).to_contain_text("is set: concurrency")
     assert (await queue.get_lanes())[0].concurrency == 7
 
 

@@ -216,7 +216,7 @@ def test_queues_and_lanes_are_set_paused_and_cleared(cli, queue):
     (q,), (lane,) = queue.sync.get_queues(), queue.sync.get_lanes()
     assert (q.global_concurrency, q.rate, q.require_ordering) == (5, Rate(100, 300), True)
     assert (q.paused, lane.paused, lane.concurrency, lane.rate) == (True, True, 7, Rate(10, 1))
-    assert "paused, rate 10/1s, overridden" in cli("lanes").stdout
+    assert re.search(r"\(paused\).* 10 per second \(overridden\)", cli("lanes").stdout)
     cli("set-queue", "q", "--rate", "none")
     cli("set-lane", "a:1", "--queue", "q", "--concurrency", "none")
     cli("resume", "q", "--lane", "a:1")
@@ -259,9 +259,9 @@ def test_users_text_reaches_the_terminal_as_text(cli, queue):
 def test_workers_are_listed_with_their_state(cli, queue):
     queue.sync.run_worker(burst=True)
     queue.sync.start_worker(queues=["emails"], concurrency=3)
-    _, online, offline = cli("workers").stdout.splitlines()
-    assert online.split()[2:6] == [str(os.getpid()), "online", "emails", "0/3"]
-    assert offline.split()[3] == "offline"
+    _, online, stopped = cli("workers").stdout.splitlines()
+    assert re.search(rf"online .* {os.getpid()} +0 of 3 +- +emails ", online)
+    assert stopped.split()[1] == "stopped"
 
 
 def test_the_dashboard_takes_its_token_from_the_environment(towpath):

@@ -25,7 +25,7 @@ def test_a_job_is_found_counted_mended_and_replayed(cli, queue, dead):
     assert 'write order_id="77"' in cli("jobs", "--payload", "order_id=77").stderr
     assert cli.json("types")["items"][1]["dlq"] == 1
 
-    assert "until `towpath replay" in cli("update", dead, "--set-payload", '{"order_id": 1}').stdout
+    assert "until `towpath replay" in cli("update", dead, "--set-payload", '{"order_id": 1}').stderr
     cli("replay", dead)
     assert queue.sync.get_job(dead).payload == {"order_id": 1}
 
@@ -87,10 +87,13 @@ def test_schedules_quotas_and_retention_are_steered(cli, queue):
     assert "nightli" in cli("run-schedule", "nightli", code=1).stderr
 
     with queue.sync.spend(Quota("llm", tokens=Rate(100, 3600)), tokens=40):
-        assert "tokens 40 of 100/3600s" in cli("quotas").stdout
-    assert "40 of 900/60s (overridden)" in cli("set-quota", "llm", "tokens=900/min").stdout
+        assert "tokens 40 of 100 100 per hour" in " ".join(cli("quotas").stdout.split())
+    assert (
+        "900 per minute for tokens (an override)"
+        in cli("set-quota", "llm", "tokens=900/min").stdout
+    )
     assert "Check the spelling" in cli("set-quota", "llm", "token=none").stderr
-    assert "tokens=90000/min" in cli("set-quota", "llm", "tokens", code=2).stderr
+    assert "tokens=500/min" in cli("set-quota", "llm", "tokens", code=2).stderr
 
     cli("set-queue", "default", "--retention", "30d")
     assert queue.sync.get_queues()[0].retention == 30 * 86400

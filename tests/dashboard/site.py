@@ -6,11 +6,12 @@ import re
 import httpx
 
 from towpath import Fatal, NewJob
+from towpath.admin.views import VIEWS
 from towpath.api.core import core_of
 
 from tests.support import idle
 
-PAGES = ["/", "/lanes", "/jobs", "/dlq", "/types", "/workers", "/schedules", "/quotas", "/leases"]
+PAGES = ["/", "/jobs", "/dlq", *(f"/{view.name}" for view in VIEWS)]
 TOKEN = "a-token-that-is-long-enough"
 
 

@@ -167,8 +167,8 @@ async def test_a_schedule_is_paused_and_a_quota_overridden(queue, web):
         page = await web.get("/quotas")
     assert "tokens 40 of 100 100 per hour 40" in words(page)
     label = "Set the limit on tokens of llm"
-    assert "500/min" in notice(await click(web, page, label, rate="lots"))
-    page = await click(web, page, label, rate=" 900 / min")
+    assert "500/min" in notice(await click(web, page, label, **{"limits.tokens": "lots"}))
+    page = await click(web, page, label, **{"limits.tokens": " 900 / min"})
     assert (await queue.get_quotas())[0].limits == {"tokens": Rate(900, 60)}
     await click(web, page, "Clear")
     assert (await queue.get_quotas())[0].limits == {"tokens": Rate(100, 3600)}
@@ -224,14 +224,14 @@ async def test_a_lane_with_any_key_is_paused_resumed_and_capped(queue, web):
         return lane.paused, lane.concurrency, lane.overridden
 
     page = await press(web, pause)
-    await press(web, cap, {"cap": "5"})
+    await press(web, cap, {"concurrency": "5"})
     assert await state() == (True, 5, True)
     for bad in ("", "0", "-1", "2.5", "many", "9" * 12):
-        assert (await press(web, cap, {"cap": bad})).status_code == 400
+        assert (await press(web, cap, {"concurrency": bad})).status_code == 400
     assert await state() == (True, 5, True)
 
     await press(web, addresses(page, "action")[0])
-    await press(web, cap, {"cap": "5", "clear": "yes"})
+    await press(web, cap, {"concurrency": "5", "clear": "concurrency"})
     assert await state() == (False, 2, False)
 
 
@@ -239,11 +239,11 @@ async def test_a_queue_is_paused_resumed_and_capped(queue, web):
     await queue.enqueue("mail", queue="emails")
     pause, cap = addresses(await web.get("/?queue=emails"), "action")
     await press(web, pause)
-    page = await press(web, cap, {"cap": "4"})
+    page = await press(web, cap, {"global_concurrency": "4"})
     [info] = await queue.get_queues()
     assert (info.paused, info.global_concurrency) == (True, 4)
 
     await press(web, addresses(page, "action")[0])
-    await press(web, cap, {"clear": "yes"})
+    await press(web, cap, {"clear": "global_concurrency"})
     [info] = await queue.get_queues()
     assert (info.paused, info.global_concurrency) == (False, None)

@@ -82,7 +82,7 @@ async def test_every_address_stays_under_the_prefix(queue, framework):
         if "/static/" in link:
             assert (await web.get(link)).status_code == 200
     replay = addresses(await web.get(f"{prefix}/jobs/{id}"), "action")[0]
-    assert (await web.post(replay)).headers["location"] == f"{prefix}/jobs/{id}?done=replayed"
+    assert (await web.post(replay)).headers["location"] == f"{prefix}/jobs/{id}?done=changed"
 
 
 async def test_read_only_shows_no_button_and_refuses_every_change(queue):
@@ -118,7 +118,7 @@ async def test_a_change_must_be_a_post_from_the_dashboards_own_pages(queue, web)
     proxied = {"Origin": "https://ops.example.com", "Sec-Fetch-Site": "same-origin"}
     assert (await web.post("/pause?queue=default", headers=proxied)).status_code == 303
     assert (
-        await web.post("/cap?queue=a", content=b"x" * 20000, headers=proxied)
+        await web.post("/set-queue?name=a", content=b"x" * 20000, headers=proxied)
     ).status_code == 413
 
 
@@ -145,7 +145,7 @@ async def test_a_change_leads_back_only_into_the_dashboard(web):
         "//",
     ):
         response = await web.post("/pause", params={"queue": "default", "back": back})
-        assert response.headers["location"] == "/?done=paused"
+        assert response.headers["location"] == "/?done=changed"
 
 
 async def test_users_text_stays_text_under_a_strict_policy(queue, web):

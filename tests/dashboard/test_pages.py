@@ -15,8 +15,9 @@ from tests.support import ended, reaches, until
 
 
 async def test_an_empty_database_gets_an_empty_state_on_every_page(web):
-    states = ["No queues", "No lanes", "No jobs", "DLQ is empty", "No jobs", "No workers"]
-    for path, state in zip(PAGES, [*states, "No schedules", "No quotas", "No lease"], strict=True):
+    states = ["No queues", "No jobs", "DLQ is empty", "No queues", "No lanes", "No jobs"]
+    states += ["No workers", "No schedules", "No quotas", "No lease"]
+    for path, state in zip(PAGES, states, strict=True):
         response = await web.get(path)
         assert response.status_code == 200
         assert state in words(response)

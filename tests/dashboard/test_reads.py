@@ -36,7 +36,7 @@ async def test_a_flood_hides_neither_a_small_queue_nor_its_own_lane(queue):
     for budget, counted in [(30_000, (26_000, False)), (5000, (5000, True))]:
         [longest] = await core_of(queue).call(read.longest_lanes(None, budget, 1))
         assert (longest.key, longest.waiting, longest.more) == ("z", *counted)
-    lanes = await core_of(queue).call(read.get_lanes_briefly(None, None, 5000, 10, None))
+    lanes = await core_of(queue).call(read.get_lanes(None, None, 5000, 10, None))
     assert [(lane.waiting, lane.more) for lane in lanes] == [(5000, True), (1, False)]
     assert [lane.waiting for lane in await queue.get_lanes()] == [26_000, 1]
 

@@ -7,7 +7,6 @@ import httpx
 import pytest
 
 from towpath import ConfigurationError, InvalidInput, Queue
-from towpath.dashboard import server
 from towpath.dashboard.server import serve, standalone_app
 
 from tests.dashboard.site import TOKEN, addresses, client_of, words
@@ -86,6 +85,6 @@ async def test_a_copy_of_the_cookie_expires_too(queue, monkeypatch):
     assert "Max-Age=43200" in rest
     assert (await client_of(app).get("/", headers={"Cookie": cookie})).status_code == 200
     later = time.time() + 43201
-    monkeypatch.setattr(server.time, "time", lambda: later)
+    monkeypatch.setattr(time, "time", lambda: later)
     for each in (cookie, cookie.replace("=", "=9", 1)):
         assert (await client_of(app).get("/", headers={"Cookie": each})).status_code == 401

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import uuid
 
 import pytest
 
@@ -19,7 +20,9 @@ async def test_only_what_the_log_has_written_is_stored_with_a_traceback(queue):
         def format(self, record):
             return super().format(record).replace("4242", "****")
 
-    logger = logging.Logger("shop")
+    logger = logging.getLogger(f"shop{uuid.uuid4().hex}")
+    logger.propagate = False
+    logger.setLevel(logging.DEBUG)
     logger.addHandler(handler := logging.StreamHandler(written := io.StringIO()))
     handler.setFormatter(Redacting("%(levelname)s %(message)s"))
     handler.addFilter(lambda record: "token" not in record.msg)

@@ -19,7 +19,7 @@ from towpath import (
     current_job,
 )
 from towpath.model.backoff import retry_delay
-from towpath.storage.calls import upkeep
+from towpath.storage.calls import maintenance
 from towpath.testing import drain, enqueued
 
 from tests.support import ended, outcomes, reaches, until
@@ -153,7 +153,7 @@ async def test_only_progress_renews_attempts(queue, cursors, runs):
 
 
 def prune(session):
-    while session.run(upkeep.prune_jobs(0, 100)):
+    while session.run(maintenance.prune_jobs(0, 100)):
         pass
 
 

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from towpath import Dedup, NewJob, Queue
-from towpath.storage.calls import cancelling, manage, work
+from towpath.storage.calls import manage, work
 
 from tests.support import until_sync
 
@@ -58,7 +58,7 @@ def test_producers_who_take_turns_cannot_hold_a_job_back_for_ever(sessions):
 def test_a_job_that_its_transaction_cancels_has_a_successor(sessions, dedup):
     worker, producer, *_ = sessions
     old = worker.enqueue("old plan", dedup=dedup)
-    producer.begin().run(cancelling.at_commit(old.id))
+    producer.begin().run(manage.cancel_at_commit(old.id))
     new = producer.enqueue("new plan", dedup=dedup)
     producer.commit()
     assert (new.created, worker.job(old.id).status) == (True, "cancelled")
@@ -124,7 +124,7 @@ def test_serializable_transactions_about_different_jobs_all_commit(sessions, cal
             if call == "complete":
                 session.run(work.complete_at_commit(worker.fences[job], result))
             else:
-                session.run(cancelling.at_commit(job))
+                session.run(manage.cancel_at_commit(job))
     for session in others:
         session.sql("SET CONSTRAINTS ALL IMMEDIATE")  # so that their commits overlap too
     for session in others:
@@ -146,7 +146,7 @@ def test_a_successor_waits_also_for_the_run_that_a_cancelled_one_waited_for(sess
     worker.claim()
     worker.on_job("cancel", old.id)
     worker.on_job("cancel", worker.enqueue(dedup="k").id)
-    producer.begin().run(cancelling.at_commit(worker.enqueue(dedup="k").id))
+    producer.begin().run(manage.cancel_at_commit(worker.enqueue(dedup="k").id))
     new = producer.enqueue(dedup="k")
     producer.commit()
     assert worker.claim() == []
@@ -159,7 +159,7 @@ def test_transactions_that_a_job_stands_in_for_can_each_cancel_it(sessions):
     old = worker.enqueue(dedup="k")
     for each in producers:
         assert not each.begin().enqueue(dedup="k").created
-        each.run(cancelling.at_commit(old.id))
+        each.run(manage.cancel_at_commit(old.id))
     for each in producers:
         each.commit()
         assert worker.job(old.id).status == "cancelled"

@@ -1,14 +1,15 @@
 """What handlers say that they did, in a file that any process appends to."""
 
 import contextlib
-import itertools
 import json
+import math
 import os
 import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.ledger_checks import out_of_order, overshoots
 from tests.support import until_sync
 
 
@@ -87,10 +88,8 @@ class Ledger:
         """As a lane of cap 1 must: in order, reruns included, and with no overlap."""
         ids = {job.id for job in jobs}
         runs = [run for run in self.runs() if run.id in ids]
-        assert [run.id for run in runs] == sorted(run.id for run in runs), runs
-        for before, after in itertools.pairwise(runs):
-            assert before.end is not None, (before, after)
-            assert before.end <= after.start, (before, after)
+        assert not list(out_of_order(run.id for run in runs)), runs
+        assert not list(overshoots(((r.start, r.end or math.inf, r.id) for r in runs), 1)), runs
 
     # A handler that is told to hold waits until its gate is opened.
 

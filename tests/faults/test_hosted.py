@@ -6,7 +6,6 @@ import itertools
 import os
 import subprocess
 import threading
-from dataclasses import replace
 
 import httpx
 import pytest
@@ -17,6 +16,7 @@ from towpath import ConfigurationError, DatabaseUnavailable, JobNotFound, NewJob
 from towpath.api.core import core_of
 from towpath.integrations import probes
 from towpath.storage import failures
+from towpath.storage.locate.settings import Address
 
 from tests.faults.cluster import Cluster, PgBouncer
 from tests.support import ended, until
@@ -69,7 +69,7 @@ def test_a_function_for_the_whole_address_is_asked_again_too(cluster, app_url):
         return make_conninfo(app_url, password=tokens[-1])
 
     with Queue() as queue:
-        core_of(queue).redirect(lambda settings: replace(settings, url=address))
+        core_of(queue).configure(Address(address))
         queue.sync.enqueue("t")
         cluster.sql(f"ALTER ROLE app PASSWORD 'token-1'; {DROP_CONNECTIONS}")
         tokens.clear()
@@ -144,7 +144,7 @@ def test_a_role_holds_for_every_call_through_a_pooler(cluster):
     )
     with PgBouncer(cluster, server_reset_query_always=1) as bouncer, Queue(bouncer.url) as queue:
         role = 'shop "owner"'
-        core_of(queue).redirect(lambda settings: replace(settings, role=role))
+        core_of(queue).target.flags["role"] = role
         queue.sync.migrate()
         cluster.sql("ALTER TABLE towpath.ended ADD COLUMN ended_by text DEFAULT current_user")
         queue.register("t", lambda job: None)

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from towpath import NewJob, Ordering
-from towpath.storage.calls import diagnose, read, upkeep
+from towpath.storage.calls import diagnose, maintenance, read
 
 from tests.proofs.driver import Session
 
@@ -45,7 +45,7 @@ def costs(meter, lane_of, numbers):
     found = {"first claim": [meter.pages(meter.claim, 10)]}
     assert 1 <= len(meter.result) <= 10
     running = meter.result
-    while meter.run(upkeep.advance("default")):
+    while meter.run(maintenance.advance("default")):
         pass
 
     def measure(name, step, *arguments, **options):

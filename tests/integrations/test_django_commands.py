@@ -43,7 +43,8 @@ def test_migrate_installs_the_schema_and_later_brings_it_up_to_date(tasks, empty
     assert work(result).return_value == 1
 
 
-def test_a_flush_removes_jobs_only_in_tests(tasks):
+def test_a_flush_removes_jobs_only_in_tests(tasks, monkeypatch):
+    monkeypatch.setattr("towpath.under_test.current", lambda: None)  # as on a staging site
     call_command("migrate", verbosity=0)
     using(tasks.add, ordering=Ordering("a"), dedup="a").enqueue(1)
     mail.outbox = []  # as with the locmem backend

@@ -35,7 +35,7 @@ NOT_CONSTRUCTED = {
 
 
 def python():
-    for name in MODULES + [DJANGO] * bool(importlib.util.find_spec("django")):
+    for name in [*MODULES, DJANGO] if importlib.util.find_spec("django") else MODULES:
         module = importlib.import_module(name)
         for export in module.__all__:
             yield from _describe(f"{name}.{export}", getattr(module, export))

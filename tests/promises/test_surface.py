@@ -42,7 +42,10 @@ def test_sync_offers_each_operation_with_the_same_types(owner, twin):
     assert awaited - blocking.keys() == set()
     for name, method in blocking.items():
         assert not inspect.iscoroutinefunction(method)
-        assert inspect.signature(method) == inspect.signature(operations[name])
+        if hasattr(method, "__wrapped__"):  # it has the types of whatever it wraps
+            assert inspect.unwrap(method) is inspect.unwrap(operations[name])
+        else:
+            assert inspect.signature(method) == inspect.signature(operations[name])
 
 
 def test_the_reference_names_all_that_is_exported():

@@ -9,10 +9,10 @@ import psycopg
 from psycopg import pq
 
 from towpath import NewJob
-from towpath.storage.calls import journal, manage, produce, quotas, read, upkeep, waits, work
+from towpath.storage.calls import journal, maintenance, manage, produce, quotas, read, waits, work
 from towpath.storage.calls.operation import as_function
 from towpath.storage.calls.wire import Fence, Outcome, WorkerSpec
-from towpath.worker.claiming.floors import Floors
+from towpath.worker.fetching.floors import Floors
 
 from tests.support import PATIENCE, until_sync
 
@@ -48,7 +48,7 @@ class Session(contextlib.AbstractContextManager):
 
     def run(self, operation):
         texts = [None if each is None else each.decode() for each in operation.arguments]
-        statement = as_function("towpath", operation.signature, "%s")
+        statement = as_function("towpath", operation, "%s")
         [(reply,)] = self.sql(statement, *texts)
         return operation.decode(reply.encode())
 
@@ -189,7 +189,7 @@ class Session(contextlib.AbstractContextManager):
         return self.run(waits.send_event(job_id, name, value))
 
     def follow_up(self):
-        while self.run(upkeep.follow_up(1000)):
+        while self.run(maintenance.follow_up(1000)):
             pass
 
     def spend(self, quota, job_id=None, **amounts):
@@ -209,10 +209,10 @@ class Session(contextlib.AbstractContextManager):
         )
 
     def recover(self):
-        return [each.id for each in self.run(upkeep.recover(100))]
+        return [each.id for each in self.run(maintenance.recover(100))]
 
     def sweep_lanes(self):
-        self.run(upkeep.drop_idle_lanes(0, 100))
+        self.run(maintenance.drop_idle_lanes(0, 100))
 
 
 class Step:

@@ -4,21 +4,19 @@ import collections
 
 import psycopg
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
-    RuleBasedStateMachine,
     initialize,
     invariant,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 from towpath import NewJob, Ordering
 from towpath.storage.calls import read
 
-from tests.proofs.driver import HOUR, Session
+from tests.proofs.driver import HOUR
+from tests.proofs.exploring import PICK, WORKER, Machine
 from tests.proofs.model import UNSTARTED, Job, Model
 
 # Few lanes, and one of them common, so that steps meet.
@@ -36,8 +34,6 @@ OUTCOMES = st.tuples(
     st.sampled_from(["completed", "completed", "failed", "deferred", "fatal", "released"]),
     st.booleans(),
 )
-PICK = st.integers(0, 20)
-WORKER = st.integers(0, 1)
 
 
 def batches(dedup):
@@ -61,22 +57,13 @@ def having(*statuses):
     return precondition(lambda self: self.model.having(*statuses))
 
 
-class Lanes(RuleBasedStateMachine):
-    def __init__(self, operator, producer, workers):
-        super().__init__()
-        self.operator, self.producer, self.workers = operator, producer, workers
-        operator.wipe()
-        for worker in workers:
-            worker.register()
+class Lanes(Machine):
+    def __init__(self, *sessions):
+        super().__init__(*sessions)
         self.model = Model()
         self.uncommitted = []
         self.owners = {}
         self.zombies = []  # workers, each with the outcome of a run that it has lost
-
-    def teardown(self):
-        if self.uncommitted:
-            self.producer.rollback()
-        assert self.operator.check() == []
 
     def pick(self, nth, *statuses):
         jobs = self.model.having(*statuses) if statuses else list(self.model.jobs.values())
@@ -186,7 +173,7 @@ class Lanes(RuleBasedStateMachine):
         self.model.forget_idle_lanes()
         in_use = {name: lane for name, lane in self.model.lanes.items() if lane.in_use}
         assert set(self.operator.sql("SELECT queue, key FROM towpath.lane")) == set(in_use)
-        listed = self.operator.run(read.get_lanes(None, None, 100, None))
+        listed = self.operator.run(read.get_lanes(None, None, None, 100, None))
         assert {(each.queue, each.key) for each in listed} == set(in_use)
         for shown in listed:
             lane = in_use[shown.queue, shown.key]
@@ -258,19 +245,3 @@ class Lanes(RuleBasedStateMachine):
         shown = {"pending": stats.pending, "processing": stats.processing, "dlq": stats.dlq}
         assert shown == {status: counts[status] for status in shown}
         assert stats.failed == counts["retrying"]
-
-
-def explore(url, examples, machine=Lanes, **options):
-    with Session(url) as operator, Session(url) as producer, Session(url) as a, Session(url) as b:
-        run_state_machine_as_test(
-            lambda: machine(operator, producer, [a, b]),
-            settings=settings(
-                max_examples=examples,
-                stateful_step_count=50,
-                derandomize=True,
-                database=None,
-                deadline=None,
-                suppress_health_check=list(HealthCheck),
-                **options,
-            ),
-        )

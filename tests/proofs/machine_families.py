@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from towpath import NewJob
 
-from tests.proofs.machine import PICK, WORKER
+from tests.proofs.exploring import PICK, WORKER, Machine
 
 HOOKED = NewJob("t", on_failure="hook", max_attempts=2)
 
@@ -66,20 +66,11 @@ def is_unfinished(job):
     return not job.has_ended
 
 
-class Families(RuleBasedStateMachine):
-    def __init__(self, operator, producer, workers):
-        super().__init__()
-        self.operator, self.producer, self.workers = operator, producer, workers
-        operator.wipe()
-        for worker in workers:
-            worker.register()
+class Families(Machine):
+    def __init__(self, *sessions):
+        super().__init__(*sessions)
         self.jobs, self.owners = {}, {}
         self.on_commit = None
-
-    def teardown(self):
-        self.producer.reset()
-        breaches = self.operator.check()
-        assert breaches == [], f"a waiter hangs, or: {breaches}"
 
     def pick(self, nth, test):
         jobs = list(filter(test, self.jobs.values()))

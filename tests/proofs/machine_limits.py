@@ -4,13 +4,14 @@ import collections
 from decimal import Decimal
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from towpath import Ordering, Quota, Rate
 from towpath.storage.calls import quotas
 
 from tests.proofs.driver import HOUR
-from tests.proofs.machine import CAPS, PICK, WORKER
+from tests.proofs.exploring import PICK, WORKER, Machine
+from tests.proofs.machine import CAPS
 
 KEYS = st.sampled_from(["x", "y"])
 LIMITS = st.integers(1, 4)
@@ -28,21 +29,14 @@ _PASS_TIME = "; ".join(
 )
 
 
-class Limits(RuleBasedStateMachine):
-    def __init__(self, operator, producer, workers):
-        super().__init__()
-        self.operator, self.workers = operator, workers
-        operator.wipe()
-        for worker in workers:
-            worker.register()
+class Limits(Machine):
+    def __init__(self, *sessions):
+        super().__init__(*sessions)
         self.now = 0
         self.lanes, self.waiting, self.running = {}, set(), {}
         self.caps, self.asked, self.overrides = {}, {}, {}
         self.starts = collections.defaultdict(list)
         self.grants, self.most_tokens = [], 10
-
-    def teardown(self):
-        assert self.operator.check() == []
 
     def room(self, key):
         limit = self.overrides.get(key) or self.asked.get(key)

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from tests.proofs.machine import Lanes, explore
+from tests.proofs.exploring import explore
+from tests.proofs.machine import Lanes
 from tests.proofs.machine_families import Families
 from tests.proofs.machine_limits import Limits
 

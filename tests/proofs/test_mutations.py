@@ -12,7 +12,8 @@ from tests.proofs import test_fence_races as fences
 from tests.proofs import test_floor_races as floors
 from tests.proofs import test_lane_races as lanes
 from tests.proofs import test_wait_races as waits
-from tests.proofs.machine import Lanes, explore
+from tests.proofs.exploring import explore
+from tests.proofs.machine import Lanes
 from tests.proofs.machine_families import Families
 from tests.proofs.machine_limits import Limits
 
@@ -68,7 +69,7 @@ MUTATIONS = {
         (fences.test_two_requests_for_a_named_lease_get_one_grant, "limit was passed"),
     ),
     "a completion's token": (COMPLETION_TOKEN, lost_run("completed")),
-    "a failure's token": (("_hand_in", r"token = given\.token", "true"), lost_run("fatal")),
+    "a failure's token": (("_finish_runs", r"token = given\.token", "true"), lost_run("fatal")),
     "a checkpoint's token": (("_fence", r"token = _token", "true"), lost_run("checkpoint")),
     "the token at commit": (
         ("_commit_completion", r"token = NEW\.token", "true"),

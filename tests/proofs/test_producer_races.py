@@ -5,7 +5,7 @@ import pytest
 from psycopg.errors import SerializationFailure
 
 from towpath import Dedup, NewJob, Ordering, Rate
-from towpath.storage.calls import upkeep, work
+from towpath.storage.calls import maintenance, work
 
 from tests.proofs.driver import HOUR
 from tests.support import until_sync
@@ -160,7 +160,11 @@ def test_an_open_producer_blocks_no_worker_and_no_producer_with_another_key(sess
     assert len(worker.drain()) == 3
     worker.survey()
     worker.sweep_lanes()
-    for chore in (upkeep.prune_jobs(0, 100), upkeep.fold_tally(100), upkeep.drop_expired(100)):
+    for chore in (
+        maintenance.prune_jobs(0, 100),
+        maintenance.fold_tally(100),
+        maintenance.drop_expired(100),
+    ):
         worker.run(chore)
     assert worker.job(pruned) is None
     slow.commit()

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from towpath import NewJob
-from towpath.storage.calls import upkeep
+from towpath.storage.calls import maintenance
 
 from tests.support import until_sync
 
@@ -26,12 +26,12 @@ def ended(session, queue="default", days_ago=30, count=1):
 
 
 def store(session, seconds, queues=None, given=True):
-    session.run(upkeep.store_retention(queues, seconds, given))
+    session.run(maintenance.store_retention(queues, seconds, given))
 
 
 def prune(session, own=None, given=False, limit=100):
     """Returns the jobs that are left."""
-    while session.run(upkeep.prune_jobs(own, limit, given=given)):
+    while session.run(maintenance.prune_jobs(own, limit, given=given)):
         pass
     return [job_id for (job_id,) in session.sql("SELECT id FROM towpath.job ORDER BY id")]
 
@@ -130,7 +130,7 @@ def test_a_job_is_kept_while_another_needs_it(sessions):
     assert session.claim() == [first.id]
     session.finish(first.id)
     assert prune(session) == [first.id, waiter.id]
-    session.run(upkeep.follow_up(100))
+    session.run(maintenance.follow_up(100))
     assert session.claim() == [waiter.id]
     session.finish(waiter.id, "fatal")
     session.sql("UPDATE towpath.kept SET retry_at = now()")

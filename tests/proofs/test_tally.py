@@ -2,7 +2,7 @@
 
 import pytest
 
-from towpath.storage.calls import read, upkeep
+from towpath.storage.calls import maintenance, read
 
 
 def enqueue_singly(session, count):
@@ -31,7 +31,7 @@ def test_a_merge_in_an_open_transaction_holds_up_nobody_and_loses_no_count(sessi
     other.sql("SET lock_timeout = '1ms'")  # any wait at all is an error
     just_before_a_merge(other)
     enqueue_singly(other, 10)
-    other.run(upkeep.fold_tally(100))
+    other.run(maintenance.fold_tally(100))
     assert other.run(read.stats("q1")).pending == 15
     slow.commit()
     assert other.run(read.stats("q1")).pending == 20
@@ -42,7 +42,7 @@ def test_a_transaction_whose_snapshot_has_rows_that_were_folded_does_not_fail(se
     slow, other, _ = sessions
     enqueue_singly(other, 2)
     slow.begin(isolation)
-    other.run(upkeep.fold_tally(100))
+    other.run(maintenance.fold_tally(100))
     just_before_a_merge(other)
     enqueue_singly(slow, 10)
     slow.commit()

@@ -14,7 +14,7 @@ from tests.support import BACKENDS, until, until_sync
 
 
 def has_loan(queue):
-    loan = core_of(queue)._opened().batchers[False]._loan
+    loan = core_of(queue)._opened().enqueues._loan
     return loan is not None and loan._connection is not None
 
 

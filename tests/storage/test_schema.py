@@ -121,14 +121,12 @@ def test_the_databases_defaults_change_nothing(empty_url, setting):
         admin.execute(f"ALTER DATABASE {admin.info.dbname} SET {setting}")
     with Queue(empty_url) as queue:
         assert works(queue)
-    with psycopg.connect(empty_url, autocommit=True) as connection:
-        connection.execute("""
-            CREATE OR REPLACE FUNCTION towpath._now_v1() RETURNS json
-            LANGUAGE sql AS $$ SELECT to_json(current_setting('transaction_isolation')) $$
-        """)
-        assert connection.execute("CALL towpath._call_now_v1(NULL)").fetchone() == (
-            '"read committed"',
-        )
+        with psycopg.connect(empty_url, autocommit=True) as connection:
+            connection.execute("""
+                CREATE OR REPLACE FUNCTION towpath._check() RETURNS text[]
+                LANGUAGE sql AS $$ SELECT ARRAY[current_setting('transaction_isolation')] $$
+            """)
+        assert queue.sync.check() == ["read committed"]
 
 
 def test_an_unreachable_server_is_named_and_its_password_is_not():
@@ -162,11 +160,14 @@ def test_configure_names_the_database_before_first_use_and_not_after(url, empty_
 
 
 def test_todays_code_calls_each_entry_point():
-    def defined_in(name):
-        scripts = "".join(path.read_text() for path in (ROOT / "src").rglob(name))
-        return set(re.findall(r"_define_entry_point\('(\w+)'", scripts))
-
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     called = set(re.findall(r"\b[a-z_]+_v\d+\b", source)) - {"_v1"}
     called |= {"run_now_v1", "replay_v1", "purge_v1"}  # named by their action
-    assert called == defined_in("entry_points.sql")
+    assert called == schema.entry_points().keys()
+
+
+def test_the_client_reads_each_entry_points_types_as_the_server_does(sql):
+    for name, types in schema.entry_points().items():
+        assert sql(
+            "SELECT to_regprocedure(%s) IS NOT NULL", f"towpath._{name}({', '.join(types)})"
+        ) == [(True,)], name

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 from towpath import Queue
 from towpath.storage.schema import script as schema
 
+from tests.ledger_checks import out_of_order, overshoots
 from tests.support import PATIENCE, ROOT, until_sync
 from tests.upgrade.member import LANES, LEASE_LIMIT, QUEUE_CAP
 
@@ -28,13 +30,15 @@ def entries(folder, name="*"):
     return sorted(map(json.loads, lines), key=lambda entry: entry[2])
 
 
-def most_at_once(events, ids, begin="began", end="ended"):
-    inside = most = 0
-    for kind, id, _ in events:
-        if id in ids:
-            inside += (kind == begin) - (kind == end)
-            most = max(most, inside)
-    return most
+def over_the_cap(events, ids, cap, begin="began", end="ended"):
+    spans, going = [], {}
+    for kind, id, at in events:
+        if id in ids and kind == begin:
+            going[id] = [at, math.inf, id]
+            spans.append(going[id])
+        elif id in ids and kind == end:
+            going.pop(id)[1] = at
+    return list(overshoots(spans, cap))
 
 
 def test_a_fleet_is_upgraded_under_load_with_nothing_lost_or_out_of_order(
@@ -105,12 +109,12 @@ def test_a_fleet_is_upgraded_under_load_with_nothing_lost_or_out_of_order(
     assert len(lanes) == 2 * len(LANES)
     for lane, ids in lanes.items():
         cap, members = LANES[lane.partition(":")[2]], set(ids)
-        assert most_at_once(events, members) <= cap
+        assert not over_the_cap(events, members, cap)
         if cap == 1:
             starts = [id for kind, id, _ in events if kind == "began" and id in members]
-            assert starts == sorted(starts)
-    assert most_at_once(events, {row[0] for row in stored if row[1] == "capped"}) <= QUEUE_CAP
-    assert most_at_once(events, {row[0] for row in stored}, "entered", "left") <= LEASE_LIMIT
+            assert not list(out_of_order(starts))
+    assert not over_the_cap(events, {row[0] for row in stored if row[1] == "capped"}, QUEUE_CAP)
+    assert not over_the_cap(events, {row[0] for row in stored}, LEASE_LIMIT, "entered", "left")
 
 
 def run_its_tests(release, python, *paths):

@@ -633,7 +633,7 @@ def break_routine(sql, name, error, times):
 
 @pytest.mark.parametrize(
     "routine",
-    ["_add_children_v1", "_checkpoint_v2", "_record_v1", "_spend_v1", "_acquire_lease_v1"],
+    ["_add_children_v1", "_checkpoint_v3", "_record_v1", "_spend_v1", "_acquire_lease_v1"],
 )
 async def test_a_lost_connection_costs_no_attempt_in_any_call(queue, sql, work, routine):
     break_routine(sql, routine, "PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(9)", 3)

@@ -1,20 +1,26 @@
 """What a Queue is made of. Front ends reach it through `core_of`, and users not at all."""
 
 import importlib
+import inspect
+import os
+import sys
+import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 from towpath.api import inheritance
 from towpath.errors import ConfigurationError, DatabaseUnavailable, TowpathError
+from towpath.handler.batch import jobs_in
 from towpath.handler.registry import Registry
 from towpath.model import checks
 from towpath.model.policy import Policy, WorkerOptions, WorkerSettings
 from towpath.runtime.platform import require_posix
 from towpath.storage.calls.operation import Operation
-from towpath.storage.transport.database import Settings
+from towpath.storage.locate.settings import Settings
 from towpath.storage.transport.handle import Handle
 
 if TYPE_CHECKING:
@@ -29,9 +35,8 @@ class Core(Handle):
     """A queue's connection, what its program has declared, and its worker in this process."""
 
     def __init__(self, settings: Settings, policy: Policy, imports: Sequence[str] = ()) -> None:
-        self.origin = inheritance.Origin(settings)
-        super().__init__(replace(settings, made_in=self.origin.file))
-        self._configured: list[str] = []
+        file, self._module = _origin()
+        super().__init__(replace(settings, made_in=file))
         self.policy = policy
         self.registry = Registry()
         self.worker: Worker | None = None
@@ -40,29 +45,27 @@ class Core(Handle):
         self.find_in_child: Callable[[], Callable[[], object]] | None = None
         # For `eager`. It is given the jobs, and the connection whose transaction has them, if any.
         self.after_work_added: Callable[[list[int], object], Awaitable[None]] | None = None
-        self.app_module: str | None = None  # as the command line named it
+        self.app_name: str | None = None  # module:attribute, as the command line named it
         every_core.add(self)
-        if inheritance.inherited:
-            self.inherit()
+        is_it = partial(_has_core, weakref.ref(self))
+        self.target.inherited = partial(
+            inheritance.changes_for, self.target, is_it, bool(jobs_in())
+        )
 
-    def configure(self, url: str) -> None:
-        super().configure(url)
-        self._configured = [*(each for each in self._configured if each != url), url]
-
-    def inherit(self) -> None:
-        if self.origin.key in inheritance.inherited:
-            self.redirect(lambda settings: self.origin.inherit(settings, self._configured))
-
-    def as_inherited(self) -> inheritance.Inherited:
-        changes = self.origin.changes(self.settings)
-        return {"number": self.origin.number, "configured": self._configured, "changes": changes}
+    def name(self) -> str | None:
+        """As module:attribute, if the queue can be imported."""
+        return self.app_name or _names_of_queues().get(self)
 
     def child_setup(self) -> inheritance.ChildSetup:
+        names = _names_of_queues()
+        queues = [
+            inheritance.describe(core.target, core.app_name or names.get(core))
+            for core in list(every_core)
+        ]
+        modules = dict.fromkeys([(self.app_name or "").partition(":")[0], self._module])
+        set_up_framework = self.find_in_child and self.find_in_child()
         return inheritance.ChildSetup(
-            partial(_inherit, redirects()),
-            self.find_in_child and self.find_in_child(),
-            [name for name in dict.fromkeys([self.app_module, self.origin.module]) if name],
-            self.imports,
+            queues, set_up_framework, [*filter(None, modules)], self.imports
         )
 
     def import_modules(self) -> None:
@@ -101,18 +104,35 @@ class Core(Handle):
             raise DatabaseUnavailable(f"The database gave no answer in {timeout:.3g} s.") from None
 
 
-def redirects() -> inheritance.Redirects:
-    """How the queues of this process have come to differ from what their code says."""
-    found: inheritance.Redirects = {}
-    for core in list(every_core):
-        found.setdefault(core.origin.key, []).append(core.as_inherited())
-    return {key: made for key, made in found.items() if any(each["changes"] for each in made)}
+def _origin() -> tuple[str | None, str | None]:
+    """The file whose code is making a Queue, and the module whose import has led to that."""
+    file = None
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        name = str(frame.f_globals.get("__name__"))
+        if name.startswith("towpath."):
+            continue
+        file = file or os.path.abspath(frame.f_code.co_filename)
+        if frame.f_code.co_name == "<module>":
+            is_imported = name in sys.modules and name not in ("__main__", "__mp_main__")
+            return file, name if is_imported else None
+    return file, None
 
 
-def _inherit(given: inheritance.Redirects) -> None:
-    inheritance.inherited.update(given)
-    for core in list(every_core):  # those of the main module, which a child imports first
-        core.inherit()
+def _names_of_queues() -> dict["Core", str]:
+    """As module:attribute. A module is listed after those that it imports, so the first has made
+    the queue or is the nearest to it. A child may never run the part of `__main__` that names one.
+    """
+    names: dict[Core, str] = {}
+    for module in sorted(sys.modules.copy(), key=lambda name: name in ("__main__", "__mp_main__")):
+        if type(loaded := sys.modules.get(module)) is ModuleType:
+            for attribute, value in vars(loaded).copy().items():
+                if issubclass(type(value), HasCore):
+                    names.setdefault(core_of(value), f"{module}:{attribute}")
+    return names
+
+
+def _has_core(core: "weakref.ref[Core]", queue: object) -> bool:
+    return isinstance(queue, HasCore) and core_of(queue) is core()
 
 
 def _check_imports(names: object) -> tuple[str, ...]:
@@ -125,9 +145,11 @@ def _check_imports(names: object) -> tuple[str, ...]:
     return tuple(names)
 
 
-class _HasCore(Protocol):
+class HasCore:
+    """The base of Queue, for the modules that it imports."""
+
     _core: Core
 
 
-def core_of(queue: _HasCore) -> Core:
+def core_of(queue: HasCore) -> Core:
     return queue._core

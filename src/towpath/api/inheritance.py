@@ -1,112 +1,113 @@
 """Sets a child process up like its worker: the same modules, and queues that connect alike.
 
 A child imports the application afresh, and so makes its own Queue objects. They know nothing of a
-flag, or of a call to `configure`, that has sent the worker's elsewhere.
+flag, or of a call to `configure`, that sent the worker's queues elsewhere. So the worker hands over
+those settings, each under the name by which its queue can be imported.
 """
 
-import contextlib
-import hashlib
+import functools
 import importlib
 import json
-import logging
 import os
-import pickle
 import sys
-import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from towpath.errors import ConfigurationError
-from towpath.storage.transport.database import Settings
+from towpath.runtime.reporting import log
+from towpath.storage.locate.settings import Address, Settings, Target
 
-log = logging.getLogger("towpath")
-
-_VARIABLE = "TOWPATH_REDIRECTED"
+_VARIABLE = "TOWPATH_QUEUE_FLAGS"
 
 
-class Inherited(TypedDict):
+class Handed(NamedTuple):
     """One of a parent's queues."""
 
-    number: int  # among those of its origin
-    configured: list[str]  # the URLs that `configure` has given it
+    name: str | None  # module:attribute, if it is at the top level of a module
     changes: dict[str, Any]  # to its Settings
+    declared: tuple[Address, str] | None = None  # its URL and schema, to match one with no name
+    configured: dict[str, Any] | None = None
 
 
-Redirects = dict[str, list[Inherited]]  # by origin, of which a factory makes many queues
-
-_made: dict[str, int] = {}  # by origin
-
-inherited: Redirects = json.loads(os.environ.get(_VARIABLE) or "{}")
+def describe(target: Target, name: str | None) -> Handed:
+    changes = {**target.configured, **(target.inherited or dict)(), **target.flags}
+    return Handed(name, changes, _declared(target.declared), target.configured)
 
 
-class Origin:
-    """Where a Queue was made and how, which is the same for its copy in another process."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._line = ""
-        self.file: str | None = None
-        self.module: str | None = None  # the one whose import made it
-        for frame, line in traceback.walk_stack(sys._getframe()):
-            name = str(frame.f_globals.get("__name__"))
-            if name.startswith("towpath."):
-                continue
-            if not self._line:
-                self.file = os.path.abspath(frame.f_code.co_filename)
-                self._line = f"{os.path.basename(self.file)}:{line}"
-            if frame.f_code.co_name == "<module>":
-                is_imported = name in sys.modules and name not in ("__main__", "__mp_main__")
-                self.module = name if is_imported else None
-                break
-        url = b""
-        with contextlib.suppress(Exception):  # a function may have no name to go by
-            url = pickle.dumps(settings.url)
-        self.key = hashlib.sha256(f"{self._line} {settings.schema} ".encode() + url).hexdigest()
-        self.number = _made[self.key] = _made.get(self.key, 0) + 1
-
-    def inherit(self, settings: Settings, configured: list[str]) -> Settings:
-        """With the changes of the parent's queue that this one stands for: the one that was
-        configured alike, or else was made at the same turn.
-        """
-        found = inherited.get(self.key, [])
-        if configured:
-            found = [each for each in found if configured[-1] in each["configured"]]
-        found = [each for each in found if each["number"] == self.number] or found
-        if any(each["changes"] != found[0]["changes"] for each in found):
-            raise ConfigurationError(
-                f"The worker has made several queues at {self._line}, for different databases, and "
-                "this process cannot tell which of them this one is. Give it its URL."
-            )
-        return replace(settings, **found[0]["changes"]) if found else settings
-
-    def changes(self, now: Settings) -> dict[str, Any]:
-        values = {name: getattr(now, name) for name in ("url", "schema", "migrate")}
-        return {
-            name: value
-            for name, value in values.items()
-            if value != getattr(self._settings, name) and not callable(value)
-        }
+def _declared(settings: Settings) -> tuple[Address, str] | None:
+    return None if callable(settings.address.url) else (settings.address, settings.schema)
 
 
-def export(redirects: Redirects) -> None:
-    """For any Python process that this one starts, such as one that a handler spawns itself."""
-    os.environ[_VARIABLE] = json.dumps({**inherited, **redirects})
+def changes_for(target: Target, is_it: Callable[[object], bool], is_new: bool) -> dict[str, Any]:
+    """What the parent had changed in the queue that `target` stands for.
+
+    Args:
+        is_it: Whether an object is that queue.
+        is_new: A handler made the queue, so it stands for none of the parent's unless it is named.
+    """
+    if not received:  # as in any process but a child
+        return {}
+    for each in received:
+        if each.name and is_it(_look_up(each.name)):
+            return each.changes
+    alike = [
+        each.changes
+        for each in received
+        if not is_new
+        and not (each.name and _look_up(each.name))
+        and each.declared == _declared(target.declared)
+        and target.configured in ({}, each.configured)
+    ]
+    if any(changes != alike[0] for changes in alike):
+        raise ConfigurationError(
+            "The worker has several queues that were made alike and lead to different databases, "
+            "and this process cannot tell which of them this one is. Give it its URL, or keep it "
+            "in a variable at the top level of a module."
+        )
+    return alike[0] if alike else {}
+
+
+def _look_up(name: str) -> object:
+    module, _, path = name.partition(":")
+    return functools.reduce(
+        lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module)
+    )
+
+
+def export(name: str, url: str | None, schema: str | None) -> None:
+    """Passes the command line's flags to any Python process that this one starts."""
+    os.environ[_VARIABLE] = json.dumps([name, url, schema])
+
+
+def as_changes(url: str | None, schema: str | None) -> dict[str, Any]:
+    changes = {"address": url and Address(url), "schema": schema}
+    return {field: value for field, value in changes.items() if value}
+
+
+def _exported() -> list[Handed]:
+    if not (text := os.environ.get(_VARIABLE)):
+        return []
+    name, url, schema = json.loads(text)
+    return [Handed(name, as_changes(url, schema))]
+
+
+received = _exported()
 
 
 @dataclass(frozen=True)
 class ChildSetup:
     """Made in a worker, and called in each of its children before the first job."""
 
-    redirect: Callable[[], None]
-    find: Callable[[], object] | None
+    queues: list[Handed]
+    set_up_framework: Callable[[], object] | None
     app_modules: list[str]
     imports: tuple[str, ...]
 
     def __call__(self) -> None:
-        self.redirect()
-        if self.find:
-            self.find()
+        received[:] = self.queues
+        if self.set_up_framework:
+            self.set_up_framework()
         for name in self.app_modules:
             try:
                 importlib.import_module(name)

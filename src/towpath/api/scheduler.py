@@ -1,7 +1,6 @@
-"""A process that does the workers' background duties, and runs no jobs."""
+"""A process that does the workers' maintenance, and runs no jobs."""
 
 import asyncio
-import logging
 from typing import Self
 
 from towpath.api.core import core_of
@@ -10,10 +9,9 @@ from towpath.errors import TowpathError
 from towpath.model import checks
 from towpath.model.checks import Duration
 from towpath.runtime.blocking import SyncBase, blocking, must_await, result_of
+from towpath.runtime.reporting import log
 from towpath.storage.transport.outage import Outage, once_admitted
-from towpath.worker.duties import Duties
-
-log = logging.getLogger("towpath")
+from towpath.worker.maintenance import Maintenance
 
 
 class Scheduler:
@@ -38,21 +36,21 @@ class Scheduler:
 
     @must_await
     async def start(self) -> None:
-        """Starts its duties in the background, and returns once they are running."""
+        """Starts maintenance in the background, and returns once it is running."""
         if self._task and not self._task.done():
             raise TowpathError("This scheduler is running already.")
         core, outage = core_of(self._queue), Outage()
         core.import_modules()
         # Made here, since that runs the program's own code, which must not hold up the reactor.
-        duties = Duties(
+        maintenance = Maintenance(
             core.database, core.registry, core.policy, self._interval, outage, dedicated=True
         )
         self._reactor = core.database.reactor
-        await result_of(self._reactor.submit(self._start(duties, outage)))
+        await result_of(self._reactor.submit(self._start(maintenance, outage)))
 
     @must_await
     async def stop(self) -> None:
-        """Stops its duties. It is harmless when the scheduler is not running."""
+        """Stops maintenance. It is harmless when the scheduler is not running."""
         task, self._task = self._task, None
         if task and not task.done():
             await result_of(self._reactor.submit(self._stop(task)))
@@ -66,9 +64,9 @@ class Scheduler:
     async def __aexit__(self, *exception: object) -> None:
         await self.stop()
 
-    async def _start(self, duties: Duties, outage: Outage) -> None:
-        await once_admitted(duties.begin, outage)
-        self._task = task = self._reactor.spawn(self._run(duties))
+    async def _start(self, maintenance: Maintenance, outage: Outage) -> None:
+        await once_admitted(maintenance.begin, outage)
+        self._task = task = self._reactor.spawn(self._run(maintenance))
 
         def give_up() -> None:
             if not (task.done() or task.cancelling()):
@@ -78,9 +76,9 @@ class Scheduler:
 
         outage.on_fatal = give_up
 
-    async def _run(self, duties: Duties) -> None:
+    async def _run(self, maintenance: Maintenance) -> None:
         """A method, so that a scheduler which nobody refers to is not collected with its queue."""
-        await duties.run()
+        await maintenance.run()
 
     async def _stop(self, task: asyncio.Task[None]) -> None:
         task.cancel()

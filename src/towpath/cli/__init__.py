@@ -1,12 +1,14 @@
 """The `towpath` command.
 
-`--help` and shell completion load every module here, so each imports the queue, psycopg and rich
-only inside the functions that use them.
+`--help` and shell completion load every module here, so each leaves the queue, psycopg and rich
+unimported. A command is given an `Operator`, which has all that it needs.
 """
 
 import click
 
-from towpath.cli import admin, changes, dlq, enqueue, family, fleet, jobs, queues, quotas, worker
+from towpath.admin.actions import ACTIONS
+from towpath.admin.views import VIEWS
+from towpath.cli import changes, dlq, enqueue, family, generic, jobs, setup, stats, worker
 from towpath.cli.command import Group
 
 
@@ -16,24 +18,10 @@ def main() -> None:
     """A job queue on plain PostgreSQL. To see it work, run `towpath demo`."""
 
 
-main.add_section("Run", worker.worker, worker.scheduler, admin.dashboard, admin.demo)
-main.add_section(
-    "Look",
-    queues.stats,
-    admin.doctor,
-    jobs.jobs,
-    jobs.job,
-    jobs.count,
-    jobs.types,
-    dlq.dlq,
-    queues.queues,
-    queues.lanes,
-    fleet.workers,
-    fleet.schedules,
-    quotas.quotas,
-    fleet.leases,
-)
-main.add_section(
+main.add_to_section("Run", worker.worker, worker.scheduler, setup.dashboard, setup.demo)
+main.add_to_section("Look", stats.stats, setup.doctor, jobs.jobs, jobs.job, jobs.count, dlq.dlq)
+main.add_to_section("Look", *map(generic.listing_command, VIEWS))
+main.add_to_section(
     "Change jobs",
     enqueue.enqueue,
     changes.cancel,
@@ -43,15 +31,6 @@ main.add_section(
     changes.purge,
     family.send_event,
 )
-main.add_section(
-    "Change limits",
-    queues.pause,
-    queues.resume,
-    queues.set_queue,
-    queues.set_lane,
-    quotas.set_quota,
-)
-main.add_section(
-    "Change schedules", fleet.pause_schedule, fleet.resume_schedule, fleet.run_schedule
-)
-main.add_section("Set up", admin.migrate, admin.completion)
+for action in ACTIONS:
+    main.add_to_section(action.section, generic.action_command(action))
+main.add_to_section("Set up", setup.migrate, setup.completion)

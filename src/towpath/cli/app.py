@@ -35,8 +35,8 @@ def load(app: str) -> "Queue":
         )
     from towpath.api.core import core_of
 
-    queue = _find(module, where, attribute)
-    core_of(queue).app_module = module.__name__
+    queue, attribute = _find(module, where, attribute)
+    core_of(queue).app_name = f"{module.__name__}:{attribute}"
     return queue
 
 
@@ -89,24 +89,25 @@ def _import(name: str) -> ModuleType:
         raise click.ClickException(f"Importing {name!r} failed.\n{details}") from None
 
 
-def _find(module: ModuleType, where: str, attribute: str) -> "Queue":
+def _find(module: ModuleType, where: str, attribute: str) -> "tuple[Queue, str]":
+    """The Queue, and the attribute that has it."""
     queues = {
         name: value for name, value in vars(module).items() if isinstance(value, towpath.Queue)
     }
     choices = " or ".join(f"{where}:{name}" for name in queues)
-    hint = f"Use {choices}." if queues else "Add `queue = towpath.Queue()` to it."
+    advice = f"Use {choices}." if queues else "Add `queue = towpath.Queue()` to it."
     if not attribute:
         if len(set(queues.values())) == 1:
-            return next(iter(queues.values()))
+            return next((queue, name) for name, queue in queues.items())
         raise click.ClickException(
-            f"{where} has {'more than one' if queues else 'no'} Queue. {hint}"
+            f"{where} has {'more than one' if queues else 'no'} Queue. {advice}"
         )
     try:
         found: object = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        raise click.ClickException(f"{where} has no attribute {attribute!r}. {hint}") from None
+        raise click.ClickException(f"{where} has no attribute {attribute!r}. {advice}") from None
     if not isinstance(found, towpath.Queue):
         raise click.ClickException(
-            f"{where}:{attribute} is of type {type(found).__name__}, not a towpath Queue. {hint}"
+            f"{where}:{attribute} is of type {type(found).__name__}, not a towpath Queue. {advice}"
         )
-    return found
+    return found, attribute

@@ -9,7 +9,7 @@ import click
 import msgspec
 from rich.progress import Progress
 
-from towpath.api.core import core_of
+from towpath.admin.database import in_one_transaction
 from towpath.api.queue import Queue
 from towpath.cli import output, text
 from towpath.cli.payloads import PayloadFile
@@ -17,7 +17,6 @@ from towpath.cli.source import CHUNK, spooled
 from towpath.errors import InvalidInput
 from towpath.model import words
 from towpath.model.options import NewJob
-from towpath.storage.transport.transaction import transaction
 
 _BATCH_JOBS = 5000
 _BATCH_BYTES = 1024 * 1024
@@ -78,7 +77,7 @@ def _store(
     """Returns how many jobs were created."""
     created, done, committing = 0, 0, False
     try:
-        with transaction(core_of(client).database) as connection:
+        with in_one_transaction(client) as connection:
             for batch in batches:
                 try:
                     added = client.sync.enqueue_many(batch, connection=connection)

@@ -50,10 +50,10 @@ class Group(Command, click.Group):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._sections: dict[str, tuple[click.Command, ...]] = {}
+        self._sections: dict[str, list[click.Command]] = {}
 
-    def add_section(self, title: str, *commands: click.Command) -> None:
-        self._sections[title] = commands
+    def add_to_section(self, title: str, *commands: click.Command) -> None:
+        self._sections.setdefault(title, []).extend(commands)
         for command in commands:
             self.add_command(command)
 

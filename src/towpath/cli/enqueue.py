@@ -8,15 +8,15 @@ import click
 import towpath
 from towpath.cli import output
 from towpath.cli.command import Command
-from towpath.cli.database import with_queue
+from towpath.cli.database import with_operator
 from towpath.cli.values import DURATION, HEADER, INSTANT, JOB_ID, RATE, given
 
 if TYPE_CHECKING:
-    from towpath.api.queue import Queue
+    from towpath.admin.operator import Operator
 
 
 @click.command(cls=Command)
-@with_queue(installs=True)
+@with_operator(installs=True)
 @click.argument("type")
 @click.argument("payload", required=False)
 @click.option(
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 @click.option("--max-wait", type=DURATION, help="Of a debounce.")
 @output.json_option
 def enqueue(
-    client: "Queue",
+    op: "Operator",
     type: str,
     payload: str | None,
     file: BinaryIO | None,
@@ -66,17 +66,16 @@ def enqueue(
     PAYLOAD is JSON, as in '{"to": "a@example.com"}'. A file is enqueued whole or not at all.
     With --app, the defaults of the type's handler apply, and a task's arguments are checked.
     """
-    from towpath.api.core import core_of
     from towpath.cli import payloads
 
     options = _job_options(given(**flags))
     job = towpath.NewJob(
         type, None if payload is None else payloads.from_argument(payload), **options
     )
-    check = functools.partial(core_of(client).registry.check_payload, job.type)
+    check = functools.partial(op.jobs.check_payload, job.type)
     if file is None:
         check(job.payload)
-        (added,) = client.sync.enqueue_many([job])
+        (added,) = op.queue.sync.enqueue_many([job])
         fate = (
             "Enqueued job {}." if added.created else "Job {} has this dedup key. Nothing was added."
         )
@@ -92,7 +91,7 @@ def enqueue(
         )
     from towpath.cli.bulk import enqueue_file
 
-    enqueue_file(client, file, job, check, as_json)
+    enqueue_file(op.queue, file, job, check, as_json)
 
 
 def _job_options(flags: dict[str, Any]) -> dict[str, Any]:

@@ -4,53 +4,36 @@ from typing import TYPE_CHECKING
 
 import click
 
+from towpath.admin.tables import STEPS
 from towpath.cli import output, text
 from towpath.cli.command import Command
-from towpath.cli.database import with_queue
-from towpath.cli.paging import fetch
+from towpath.cli.database import with_operator
 from towpath.cli.values import JOB_ID
 from towpath.model import words
 
 if TYPE_CHECKING:
-    from towpath.api.queue import Queue
+    from towpath.admin.operator import Operator
+    from towpath.admin.relatives import Progress, Relatives
     from towpath.model.figures import Branch
-    from towpath.storage.relatives import Progress, Relatives
 
 _BAR = 30
 
 
 @click.command("send-event", cls=Command)
-@with_queue()
+@with_operator()
 @click.argument("job_id", metavar="ID", type=JOB_ID)
 @click.argument("name")
 @click.argument("value", required=False)
 @output.json_option
-def send_event(client: "Queue", job_id: int, name: str, value: str | None, as_json: bool) -> None:
+def send_event(op: "Operator", job_id: int, name: str, value: str | None, as_json: bool) -> None:
     """Answer a job's wait_for(NAME).
 
     VALUE is JSON. An event that comes early is kept, and the first of a name wins.
     """
     from towpath.cli import payloads
-    from towpath.storage.calls import waits
 
     document = None if value is None else payloads.from_argument(value)
-    steps = fetch(client, waits.get_steps(job_id)).steps
-    awaited = [step.name for step in steps if step.kind == "event" and step.awaited]
-    if first := client.sync.send_event(job_id, name, document):
-        line = f"Job {job_id} has been sent the event {name!r}."
-    else:
-        line = f"Job {job_id} has had the event {name!r} or its timeout already, and that stands."
-    output.report(as_json, {"id": job_id, "name": name, "first": first}, line)
-    if first and awaited and name not in awaited:
-        output.say(f"It waits for {words.named(awaited)}. Check the spelling.", err=True)
-
-
-def change(client: "Queue", cancel: bool, job_id: int) -> str:
-    from towpath.storage.calls import waits
-
-    fetch(client, waits.on_family("cancel" if cancel else "replay", job_id))
-    fate = "cancelled where unfinished" if cancel else "replayed where in the DLQ"
-    return f"and its descendants are {fate}. In a large family, workers see to the rest"
+    output.outcome(as_json, op.run(op.jobs.send_event(job_id, name, document)))
 
 
 def as_json(relatives: "Relatives") -> dict[str, object]:
@@ -62,20 +45,10 @@ def as_json(relatives: "Relatives") -> dict[str, object]:
 
 
 def show(relatives: "Relatives") -> None:
-    from towpath.storage.relatives import state_of
 
     if steps := relatives.steps.steps:
         click.echo()
-        output.print_table(
-            steps,
-            {
-                "step": lambda step: step.name or None,
-                "kind": lambda step: step.kind,
-                "state": state_of,
-                "when": lambda step: step.ended_at or step.due_at or step.began_at,
-                "value": lambda step: step.value and text.shorten(step.value, 60),
-            },
-        )
+        output.print_table(steps, STEPS)
         if earlier := relatives.steps.total - len(steps):
             output.say(f"and {earlier:,} earlier")
     if progress := relatives.progress:
@@ -95,7 +68,7 @@ def _bar(progress: "Progress") -> str:
 
 def _branch(row: "Branch") -> str:
     job = row.job
-    notes = [f"{row.completed:,} of {row.children:,} children completed"] * bool(row.children)
+    notes = [f"{row.completed:,} of {row.children:,} children completed"] if row.children else []
     if row.shown < row.children:
         notes.append(f"{row.shown} shown, all with `towpath jobs --parent {job.id}`")
     if job.status == "dlq" and job.last_error:

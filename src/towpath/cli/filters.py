@@ -59,5 +59,5 @@ def take_filter(options: dict[str, Any]) -> "JobFilter":
 def explain_no_match(only: "JobFilter") -> None:
     from towpath.model import filters
 
-    if hint := filters.why_none(only, search="--search"):
-        output.say(hint, err=True)
+    if advice := filters.why_none(only, search="--search"):
+        output.say(advice, err=True)

@@ -1,120 +1,86 @@
 """Looking at jobs."""
 
-from datetime import datetime
+from dataclasses import fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from towpath.admin.cells import Text
+from towpath.admin.tables import JOBS, Column, Table
 from towpath.cli import family, output, text
 from towpath.cli.command import Command
-from towpath.cli.database import with_queue
+from towpath.cli.database import with_operator
 from towpath.cli.filters import explain_no_match, filter_options, status_option, take_filter
 from towpath.cli.paging import Listing, paging_options
-from towpath.cli.values import AGO, JOB_ID
-from towpath.errors import JobNotFound
+from towpath.cli.values import JOB_ID
 from towpath.model import words
 
 if TYPE_CHECKING:
-    from towpath.api.queue import Queue
-    from towpath.model.figures import TypeInfo
+    from towpath.admin.operator import Operator
     from towpath.model.records import JobInfo, RunInfo
 
 _LONGEST_DOCUMENT = 2000
 
-JOB_COLUMNS: "output.Columns[JobInfo]" = {
-    "id": lambda job: job.id,
-    "queue": lambda job: job.queue,
-    "type": lambda job: job.type,
-    "status": lambda job: job.status,
-    "lane": lambda job: job.lane,
-    "attempts": lambda job: f"{job.attempts}/{job.max_attempts}",
-    "enqueued": lambda job: job.enqueued_at,
-}
-
-
-def first_line(error: str | None) -> str | None:
-    return error and text.shorten(error.partition("\n")[0], 100)
+_RUNS: "Table[RunInfo]" = Table(
+    "run",
+    lambda run: [run.number],
+    [
+        Column("Run", lambda run: run.number, "number"),
+        Column("Worker", lambda run: run.worker_id, "number"),
+        Column("Started", lambda run: run.started_at),
+        Column(
+            "Took",
+            lambda run: (
+                run.ended_at and words.span((run.ended_at - run.started_at).total_seconds())
+            ),
+        ),
+        Column("Outcome", lambda run: run.outcome or "running"),
+        Column("Error", lambda run: Text(run.error or "", "error")),
+    ],
+)
 
 
 @click.command(cls=Command)
-@with_queue()
+@with_operator()
 @filter_options
 @status_option
 @paging_options
-def jobs(client: "Queue", /, **options: Any) -> None:
+def jobs(op: "Operator", /, **options: Any) -> None:
     """List jobs, newest first."""
     only, empty = take_filter(options), "There are no such jobs."
-    if not Listing(**options).show(client.sync.get_jobs, JOB_COLUMNS, empty, **only):
+    if not Listing(**options).show(op, partial(op.queue.get_jobs, **only), JOBS, empty):
         explain_no_match(only)
 
 
 @click.command(cls=Command)
-@with_queue()
+@with_operator()
 @filter_options
 @status_option
 @output.json_option
-def count(client: "Queue", /, as_json: bool, **options: Any) -> None:
+def count(op: "Operator", /, as_json: bool, **options: Any) -> None:
     """Count the jobs that a filter matches."""
     only = take_filter(options)
-    jobs = client.sync.count_jobs(**only)
+    jobs = op.queue.sync.count_jobs(**only)
     output.report(as_json, {"count": jobs}, str(jobs))
     if not jobs:
         explain_no_match(only)
 
 
 @click.command(cls=Command)
-@with_queue()
-@click.option("-q", "--queue", metavar="NAME", help="Only of this queue.")
-@click.option("--since", type=AGO, help="Enqueued since then, as in 2h or 2030-01-31T09:00Z.")
-@output.json_option
-def types(client: "Queue", queue: str | None, since: datetime | None, as_json: bool) -> None:
-    """Show counts, failures and times for each type."""
-
-    def times(mean: float | None, longest: float | None) -> str | None:
-        return None if mean is None else f"{words.span(mean)} / {words.span(longest or 0)}"
-
-    columns: output.Columns[TypeInfo] = {
-        "type": lambda each: each.type,
-        "pending": lambda each: each.pending,
-        "processing": lambda each: each.processing,
-        "retrying": lambda each: each.retrying,
-        "completed": lambda each: each.completed,
-        "dlq": lambda each: each.dlq,
-        "cancelled": lambda each: each.cancelled,
-        "failures": lambda each: each.failures,
-        "run, mean / longest": lambda each: times(each.mean_run, each.longest_run),
-        "wait, mean / longest": lambda each: times(each.mean_wait, each.longest_wait),
-        "spent": lambda each: words.spend(each.spent) or None,
-    }
-    found = client.sync.get_types(queue, since=since)
-    if as_json:
-        output.print_json({"items": found})
-    elif found:
-        output.print_table(found, columns)
-    else:
-        output.say("There are no such jobs.")
-
-
-@click.command(cls=Command)
-@with_queue()
+@with_operator()
 @click.argument("job_id", metavar="ID", type=JOB_ID)
 @output.json_option
-def job(client: "Queue", job_id: int, as_json: bool) -> None:
+def job(op: "Operator", job_id: int, as_json: bool) -> None:
     """Show a job, its runs, steps and family, and why it waits."""
-    import msgspec
-
-    from towpath.api.core import core_of
-    from towpath.runtime.blocking import run_blocking
-    from towpath.storage.relatives import relatives_of
-
-    found = client.sync.get_job(job_id)
-    if found is None:
-        raise JobNotFound(f"There is no job {job_id}. Check the id and the database.")
-    history, explanation = client.sync.history(job_id), client.sync.explain(job_id)
-    relatives = run_blocking(relatives_of(core_of(client), job_id))
+    found = op.run(op.jobs.whole(job_id))
+    history, explanation = op.queue.sync.history(job_id), op.queue.sync.explain(job_id)
+    relatives = op.run(op.jobs.relatives(job_id))
     if as_json:
         extras = {"explanation": explanation, "history": history, **family.as_json(relatives)}
-        output.print_json(msgspec.to_builtins(found) | extras)
+        output.print_json(
+            {field.name: getattr(found, field.name) for field in fields(found)} | extras
+        )
         return
     _print_job(found, explanation)
     family.show(relatives)
@@ -161,19 +127,7 @@ def _print_job(job: "JobInfo", explanation: str) -> None:
 
 def _print_history(history: "list[RunInfo]") -> None:
     click.echo()
-    output.print_table(
-        history,
-        {
-            "run": lambda run: run.number,
-            "worker": lambda run: run.worker_id,
-            "started": lambda run: run.started_at,
-            "took": lambda run: (
-                run.ended_at and words.span((run.ended_at - run.started_at).total_seconds())
-            ),
-            "outcome": lambda run: run.outcome or "running",
-            "error": lambda run: first_line(run.error),
-        },
-    )
+    output.print_table(history, _RUNS)
     if last := next((run for run in reversed(history) if run.traceback), None):
         trace = text.escape_lines((last.traceback or "").rstrip(), "  ")
         click.echo(f"\nRun {last.number}:\n  {trace}")

@@ -1,22 +1,19 @@
 """What the listing commands share."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
-import towpath
+from towpath.admin.tables import Table
 from towpath.cli import output
 from towpath.cli.database import Callback
 
 if TYPE_CHECKING:
-    from towpath.api.queue import Queue
+    from towpath.admin.operator import Operator
     from towpath.model.records import Page
-    from towpath.storage.calls.operation import Operation
 
 T = TypeVar("T")
-
-_PAGE = 1000
 
 
 def paging_options(command: Callback) -> Callback:
@@ -24,26 +21,6 @@ def paging_options(command: Callback) -> Callback:
     after = click.option("--after", metavar="NEXT", help="Go on from an earlier page.")
     everything = click.option("--all", "everything", is_flag=True, help="List every page.")
     return limit(after(everything(output.json_option(command))))
-
-
-def fetch(client: "Queue", operation: "Operation[T]") -> T:
-    """For what the commands show and the Python API does not offer."""
-    from towpath.api.core import core_of
-    from towpath.runtime.blocking import run_blocking
-
-    return run_blocking(core_of(client).call(operation))
-
-
-def gather(
-    listing: "Callable[..., Page[T]]", limit: int | None, after: str | None = None, **only: Any
-) -> "Page[T]":
-    """One call's search is bounded, so it may take several to fill a page."""
-    items: list[T] = []
-    while True:
-        page = listing(_PAGE if limit is None else min(limit - len(items), _PAGE), after, **only)
-        items += page
-        if (after := page.next) is None or len(items) == limit:
-            return towpath.Page(items, after)
 
 
 class Listing(NamedTuple):
@@ -55,16 +32,15 @@ class Listing(NamedTuple):
     as_json: bool
 
     def show(
-        self, listing: "Callable[..., Page[T]]", columns: output.Columns[T], empty: str, **only: Any
+        self,
+        op: "Operator",
+        listing: "Callable[[int, str | None], Awaitable[Page[T]]]",
+        table: Table[Any],
+        empty: str,
     ) -> bool:
         """Returns whether there was anything to show."""
-        page = gather(listing, None if self.everything else self.limit, self.after, **only)
-        if self.as_json:
-            output.print_json({"items": list(page), "next": page.next})
-        elif page:
-            output.print_table(page, columns)
-        else:
-            output.say(empty)
+        page = op.run(op.fill(listing, None if self.everything else self.limit, self.after))
+        output.listing(self.as_json, {"items": list(page), "next": page.next}, page, table, empty)
         if page.next and not self.as_json:
             output.say(f"For more, add --all, or --after {page.next}", err=True)
         return bool(page)

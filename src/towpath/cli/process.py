@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NoReturn
 
 import click
@@ -23,19 +23,19 @@ from towpath.api.scheduler import Scheduler, has_failed
 from towpath.errors import TowpathError
 from towpath.model.policy import WorkerOptions
 from towpath.runtime import reporting
-from towpath.worker.liveness import escapes
-from towpath.worker.supervision.supervisor import Supervision
+from towpath.runtime.reporting import log
+from towpath.worker import escapes
+from towpath.worker.supervisor import Supervision
 from towpath.worker.worker import Worker
-
-log = logging.getLogger("towpath")
 
 _HOOKS_GRACE = 3  # for worker hooks to end, once the worker has given up on a handler
 _THREADS_GRACE = 5  # for threads that handlers have left behind
 
 
-def pass_on_settings(queue: Queue) -> None:
-    core = core_of(queue)
-    inheritance.export({core.origin.key: [core.as_inherited()]})
+def pass_on_flags(queue: Queue, url: str | None, schema: str | None) -> None:
+    """So that a program which a handler starts, and which imports the app, connects alike."""
+    if name := core_of(queue).name():
+        inheritance.export(name, url, schema)
 
 
 def run_worker(
@@ -98,12 +98,21 @@ def _see_out(worker: Worker, closed: threading.Event, joined: threading.Event) -
         time.sleep(0.25)
     time.sleep(_THREADS_GRACE)
     # Exit hooks may take their time, and a program that called the command may go on.
-    is_exiting = vars(threading).get("_SHUTTING_DOWN")
+    is_exiting = _is_python_exiting()
     if (is_exiting and not joined.is_set()) or not closed.is_set():
         message = "Exiting without waiting for a thread or a task that a handler left running"
         _exit_now(1, lambda: log.warning(message))
     if is_exiting and reporting.records.is_stuck():  # logging would wait for that handler's lock
         _exit_now(1)
+
+
+def _is_python_exiting() -> bool:
+    """A thread pool refuses work from the moment when Python begins to join threads at exit."""
+    try:
+        ThreadPoolExecutor(1).submit(int)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _exit_now(code: int, last_words: Callable[[], None] = lambda: None) -> NoReturn:

@@ -90,7 +90,7 @@ def worker(
     """
     from towpath.cli import logs, process
     from towpath.model import checks
-    from towpath.worker.supervision.supervisor import Supervision, Supervisor
+    from towpath.worker.supervisor import Supervision, Supervisor
 
     if app is None and click.get_current_context().find_object(towpath.Queue) is None:
         raise click.UsageError("Name the Queue that has your handlers, as in app:queue.")
@@ -105,7 +105,7 @@ def worker(
     supervision = Supervision.inherit()
     if supervision is None and (processes or reload):
         from towpath.cli.app import source_folders
-        from towpath.worker.supervision.reload import run_reloading
+        from towpath.worker.reload import run_reloading
 
         logs.configure(log_level, log_format)
         command = [sys.executable, *sys.orig_argv[1:]]
@@ -115,7 +115,7 @@ def worker(
     logs.show_warnings()
     queue = find_queue(app, database_url, schema)
     if database_url or schema:
-        process.pass_on_settings(queue)
+        process.pass_on_flags(queue, database_url, schema)
     logs.configure(log_level, log_format)
     with contextlib.ExitStack() as stack:
         if probe_port:

@@ -2,42 +2,41 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
-from towpath.api.client import Client
-from towpath.dashboard import actions, bulk, guard, job_actions, job_pages, pages
+from towpath.admin import actions
+from towpath.admin.operator import Operator
+from towpath.admin.views import VIEWS
+from towpath.api.queue import Queue
+from towpath.dashboard import bulk, generic, guard, job_actions, job_pages, pages
 from towpath.dashboard.guard import Authorize
 from towpath.dashboard.repeats import Repeats
 from towpath.dashboard.visit import ASSETS, Refusal, Visit
 from towpath.errors import DatabaseUnavailable, InvalidInput, JobNotFound, TowpathError, WrongStatus
 from towpath.model import checks
 
-View = Callable[[Visit], Awaitable[Response]]
+Endpoint = Callable[[Visit], Awaitable[Response]]
 
 # Someone who is watching a page should not sit out the queue's own, longer deadline.
 PAGE_TIMEOUT = 10
 _READING_ALL = 6  # times as long, for a page that reads every job
 
-PAGES: dict[str, View] = {
+PAGES: dict[str, Endpoint] = {
     "/": pages.overview,
-    "/lanes": pages.lanes,
     "/lane": pages.lane,
     "/jobs": job_pages.jobs,
     "/jobs/{job_id}": job_pages.job,
     "/dlq": job_pages.dlq,
-    "/types": job_pages.job_types,
-    "/workers": pages.workers,
-    "/schedules": pages.schedules,
-    "/quotas": pages.quotas,
-    "/leases": pages.leases,
+    **{f"/{view.name}": partial(generic.show, view) for view in VIEWS},
 }
 _BULK = ("/jobs/cancel", "/jobs/update", "/dlq/replay", "/dlq/purge")
 # The pages that lead to a change, which a read-only dashboard does not have.
-FORMS: dict[str, View] = {
+FORMS: dict[str, Endpoint] = {
     "/jobs/{job_id}/edit": job_actions.edit,
     "/confirm/jobs/{job_id}/cancel": job_actions.ask_cancel,
     "/confirm/jobs/{job_id}/purge": job_actions.ask_purge,
@@ -45,7 +44,7 @@ FORMS: dict[str, View] = {
     "/confirm/jobs/{job_id}/replay-family": job_actions.ask_replay_family,
     **{f"/confirm{path}": bulk.ask for path in _BULK},
 }
-ACTIONS: dict[str, View] = {
+ACTIONS: dict[str, Endpoint] = {
     "/jobs/{job_id}/cancel": job_actions.cancel,
     "/jobs/{job_id}/run-now": job_actions.run_now,
     "/jobs/{job_id}/replay": job_actions.replay,
@@ -55,13 +54,7 @@ ACTIONS: dict[str, View] = {
     "/jobs/{job_id}/cancel-family": job_actions.on_family,
     "/jobs/{job_id}/replay-family": job_actions.on_family,
     **dict.fromkeys(_BULK, bulk.change),
-    "/pause": actions.pause,
-    "/resume": actions.resume,
-    "/cap": actions.set_cap,
-    "/quota": actions.set_quota,
-    "/schedules/pause": actions.pause_schedule,
-    "/schedules/resume": actions.resume_schedule,
-    "/schedules/run": actions.run_schedule,
+    **{f"/{action.name}": partial(generic.act, action) for action in actions.ACTIONS},
 }
 _FAILURES: list[tuple[type[TowpathError], int, str]] = [
     (DatabaseUnavailable, 503, "The database is not answering"),
@@ -73,7 +66,7 @@ _FAILURES: list[tuple[type[TowpathError], int, str]] = [
 
 
 def create_app(
-    queue: Client, *, authorize: Authorize, read_only: bool = False, hosts: Iterable[str] = ()
+    queue: Queue, *, authorize: Authorize, read_only: bool = False, hosts: Iterable[str] = ()
 ) -> ASGIApp:
     """The dashboard of `queue`, to mount under any prefix.
 
@@ -85,14 +78,14 @@ def create_app(
         hosts: The names that the site goes by, as "ops.example.com" or "*.example.com"; "*" leaves
             the check to your site. localhost and IP addresses always pass.
     """
-    if not isinstance(queue, Client):
+    if not isinstance(queue, Queue):
         checks.refuse("queue", "a Queue", queue)
     if not callable(authorize):
         checks.refuse("authorize", "a function that says whether a request may come in", authorize)
     checks.flag("read_only", read_only)
     names, repeats = guard.host_names(hosts), Repeats()
 
-    def route(path: str, view: View, methods: list[str], public: bool = False) -> Route:
+    def route(path: str, view: Endpoint, methods: list[str], public: bool = False) -> Route:
         async def answer(visit: Visit) -> Response:
             guard.check_host(visit.request, names)
             if visit.is_change:
@@ -106,7 +99,7 @@ def create_app(
             return await _show(view, visit)
 
         async def endpoint(request: Request) -> Response:
-            visit = Visit(request, queue, read_only)
+            visit = Visit(request, Operator(queue), read_only)
             try:
                 response = await answer(visit)
             except Refusal as refusal:
@@ -128,7 +121,7 @@ def create_app(
     )
 
 
-async def _show(view: View, visit: Visit) -> Response:
+async def _show(view: Endpoint, visit: Visit) -> Response:
     reads_all = view is bulk.ask or visit.get("count")
     patience = PAGE_TIMEOUT * (_READING_ALL if reads_all else 1)
     try:

@@ -15,12 +15,11 @@ from typing import Any, cast
 
 from starlette.responses import Response
 
+from towpath.admin.jobs import PAST, Verb
 from towpath.dashboard import filters
 from towpath.dashboard.visit import LARGE_FORM, Visit
 from towpath.errors import InvalidInput
 from towpath.model import words
-from towpath.storage import selection
-from towpath.storage.calls.manage import Action
 
 MOST = 250_000  # jobs at once, whose ids fit a form that any proxy lets through
 
@@ -34,13 +33,14 @@ _WARNINGS = {
 
 async def ask(visit: Visit) -> Response:
     action, given = _action(visit), filters.exact_texts(visit)
-    only = selection.filter_for(action, filters.read(given, await visit.now()))
-    selected = await selection.select(visit.core, action, only)
+    selected = await visit.op.jobs.select(action, filters.read(given, await visit.op.now()))
     assert selected.as_of
     ids = selected.ids[-MOST:] if action == "cancel" else selected.ids[:MOST]
     if not ids:
         statuses = (
-            words.series(only["statuses"]).replace(" and ", " or ").replace("dlq", "in the DLQ")
+            words.series(selected.only["statuses"])
+            .replace(" and ", " or ")
+            .replace("dlq", "in the DLQ")
         )
         return visit.done(
             "none", f"No job that matches is {statuses}, so there is none to {action}."
@@ -61,23 +61,22 @@ async def ask(visit: Visit) -> Response:
 
 async def change(visit: Visit) -> Response:
     action, given = _action(visit), filters.exact_texts(visit)
-    now = visit.shown_at or await visit.now()
-    only = selection.filter_for(action, filters.read(given, now))
+    now = visit.shown_at or await visit.op.now()
+    only = filters.read(given, now)
+    selected = visit.op.jobs.selected(action, only, [], now)  # refuses a filter that is too wide
     if not await visit.is_confirmed():
         return visit.ask_first()
     form = await visit.form(LARGE_FORM)
-    changes = selection.stored_changes(await _changes(visit, form)) if action == "update" else None
-    if "ids" in form:
-        selected = selection.Selection(action, only, _unpack(form["ids"]), now)
-    else:  # from a script, which was shown nothing
-        selected = replace(await selection.select(visit.core, action, only), as_of=now)
-    tally = await selection.change(visit.core, selected, changes)
-    fate = "refused" if tally.refused else selection.PAST[action]
+    changes = await _changes(visit, form) if action == "update" else None
+    # A script sends no ids, since it was shown nothing.
+    ids = _unpack(form["ids"]) if "ids" in form else (await visit.op.jobs.select(action, only)).ids
+    tally = await visit.op.jobs.change(replace(selected, ids=ids), changes)
+    fate = "refused" if tally.refused else PAST[action]
     return visit.done(fate, tally.sentences(), tally.done)
 
 
-def _action(visit: Visit) -> Action:
-    return cast(Action, visit.path.rpartition("/")[2])
+def _action(visit: Visit) -> Verb:
+    return cast(Verb, visit.path.rpartition("/")[2])
 
 
 async def _changes(visit: Visit, form: dict[str, str]) -> dict[str, Any]:
@@ -87,7 +86,7 @@ async def _changes(visit: Visit, form: dict[str, str]) -> dict[str, Any]:
     if text := form.get("queue", "").strip():
         changes["queue"] = text
     if text := form.get("run_at", "").strip():
-        changes["run_at"] = filters.moment("Run at", text, await visit.now(), ahead=True)
+        changes["run_at"] = filters.moment("Run at", text, await visit.op.now(), ahead=True)
     return changes
 
 

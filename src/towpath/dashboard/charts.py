@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from towpath.dashboard import formats
 from towpath.model import words
 from towpath.model.records import Activity, Minute
 
@@ -73,7 +72,7 @@ def draw(activity: Activity, span: Span) -> list[Chart]:
         headline = show(measure(everything))
         return Chart(name, title, headline, unit, show(top) if top else None, bars, ticks)
 
-    counts = formats.number, _round_count
+    counts = words.number, _round_count
     return [
         chart("throughput", "Throughput", "completed", _completed, *counts),
         chart("failures", "Failures", "failed runs", _failures, *counts),

@@ -8,9 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from towpath.model import checks
-from towpath.model.options import Rate
-from towpath.model.words import amounts, counted, duration, spend
+from towpath.model.words import amounts, counted, duration, number, rate, spend
 
 DOCUMENT_CHARACTERS = 20_000
 
@@ -32,10 +30,6 @@ def whole_number(text: str) -> int | None:
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
-
-
 def instant(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
@@ -45,12 +39,6 @@ def relative(moment: datetime, now: datetime) -> str:
     if seconds == 0:
         return "just now"
     return f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago"
-
-
-def rate(value: Rate) -> str:
-    window = duration(checks.seconds(value.per))
-    words = {"1 s": "second", "1 min": "minute", "1 h": "hour", "1 d": "day"}
-    return f"{value.limit:,} per {words.get(window, window)}"
 
 
 def cut(text: str, most: int) -> str:

@@ -1,20 +1,22 @@
 """The dashboard as a server of its own."""
 
 import contextlib
+import hashlib
 import hmac
 import ipaddress
 import logging
 import secrets
 import socket
 import sys
-import time
 
 import uvicorn
+from itsdangerous import TimestampSigner
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
-from towpath.api.client import Client
+from towpath.admin.operator import Operator
+from towpath.api.queue import Queue
 from towpath.dashboard.app import create_app
 from towpath.dashboard.visit import Visit
 from towpath.errors import ConfigurationError, InvalidInput
@@ -26,7 +28,7 @@ _MAKE_ONE = 'Make one with: python -c "import secrets; print(secrets.token_urlsa
 
 
 def serve(
-    queue: Client,
+    queue: Queue,
     *,
     host: str = "127.0.0.1",
     port: int = 8765,
@@ -77,7 +79,9 @@ def _listen(host: str, port: int, anywhere: bool) -> socket.socket:
         ) from None
 
 
-def standalone_app(queue: Client, *, token: str, read_only: bool = False) -> ASGIApp:
+def standalone_app(queue: Queue, *, token: str, read_only: bool = False) -> ASGIApp:
+    if not isinstance(queue, Queue):
+        checks.refuse("queue", "a Queue", queue)
     # Any name will do: a site that rebinds its own to this server has neither token nor cookie.
     return create_app(queue, authorize=_Gate(queue, token).admit, read_only=read_only, hosts=["*"])
 
@@ -85,18 +89,19 @@ def standalone_app(queue: Client, *, token: str, read_only: bool = False) -> ASG
 class _Gate:
     """Lets in a bearer of the token, and a browser that has signed in with it."""
 
-    def __init__(self, queue: Client, token: str) -> None:
+    def __init__(self, queue: Queue, token: str) -> None:
         if not isinstance(token, str) or len(token := token.strip()) < SHORTEST_TOKEN:
             raise InvalidInput(
                 f"The dashboard's token needs at least {SHORTEST_TOKEN} characters. {_MAKE_ONE}"
             )
-        self._queue = queue
+        self._op = Operator(queue)
         self._token = token
+        self._signer = TimestampSigner(_bytes(token), "signed in", digest_method=hashlib.sha256)
         # Cookies ignore ports, so two dashboards on one host need two names.
         self._cookie = "towpath-" + hmac.new(_bytes(token), b"cookie", "sha256").hexdigest()[:4]
 
     async def admit(self, request: Request) -> bool | Response:
-        visit = Visit(request, self._queue, read_only=True)
+        visit = Visit(request, self._op, read_only=True)
         if visit.is_change and visit.path == "/sign-in":
             if not _same((await visit.form()).get("token", "").strip(), self._token):
                 return self._ask(visit, wrong=True)
@@ -110,22 +115,17 @@ class _Gate:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and _same(bearer, self._token):
             return True
-        given = request.cookies.get(self._cookie, "")
-        until = given.partition(".")[0]
-        is_signed_in = _same(given, self._pass(until)) and time.time() < int(until)
+        # The signature has its time, so a copy of the cookie expires with the browser's.
+        cookie = _bytes(request.cookies.get(self._cookie, ""))
+        is_signed_in = self._signer.validate(cookie, max_age=SIGN_IN_LASTS)
         request.scope["towpath.signed_in"] = is_signed_in
         return is_signed_in or self._ask(visit, False)
-
-    def _pass(self, until: str) -> str:
-        """It is signed with its end, so a copy of the cookie stops working then too."""
-        signature = hmac.new(_bytes(self._token), _bytes(f"signed in until {until}"), "sha256")
-        return f"{until}.{signature.hexdigest()}"
 
     def _sign_in(self, request: Request, to: str) -> Response:
         response = RedirectResponse(to, 303)
         response.set_cookie(
             self._cookie,
-            self._pass(str(int(time.time() + SIGN_IN_LASTS))),
+            self._signer.sign("pass").decode(),
             max_age=SIGN_IN_LASTS,
             httponly=True,
             secure=request.url.scheme == "https",

@@ -6,21 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.resources import files
-from typing import TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from towpath.api.client import Client
-from towpath.api.core import Core, core_of
+from towpath.admin import tables, views
+from towpath.admin.actions import Outcome
+from towpath.admin.operator import Operator
 from towpath.dashboard import formats
 from towpath.model import checks, typed
-from towpath.storage.calls import read
-from towpath.storage.calls.operation import Operation
-
-T = TypeVar("T")
 
 _FORM_BYTES = 16 * 1024
 LARGE_FORM = 2 * 1024 * 1024  # one that holds a payload, or the ids of many jobs
@@ -63,7 +59,8 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(formats.FILTERS)
+_templates.filters.update(formats.FILTERS, kind=lambda value: type(value).__name__)
+_templates.globals.update(tables=tables, views=views)
 
 
 class Refusal(Exception):
@@ -75,7 +72,7 @@ class Refusal(Exception):
 @dataclass(frozen=True, slots=True)
 class Visit:
     request: Request
-    queue: Client
+    op: Operator
     read_only: bool
 
     @property
@@ -116,16 +113,6 @@ class Visit:
             scope["towpath.form"] = dict(parse_qsl(body.decode(errors="replace")))
         form: dict[str, str] = scope["towpath.form"]
         return form
-
-    @property
-    def core(self) -> Core:
-        return core_of(self.queue)
-
-    async def read(self, operation: Operation[T]) -> T:
-        return await self.core.call(operation)
-
-    async def now(self) -> datetime:
-        return await self.read(read.now())
 
     # Addresses. Users' names go in the query, where a slash, a dot or a line break survives.
 
@@ -185,10 +172,11 @@ class Visit:
 
     # Answers
 
-    def page(self, template: str, status: int = 200, /, **values: object) -> Response:
+    def page(self, template: str | list[str], status: int = 200, /, **values: object) -> Response:
         notice = unquote(self.request.cookies.get(_NOTICE_COOKIE, "")) if self.get("done") else ""
+        page = _templates.select_template([template] if isinstance(template, str) else template)
         shown = {"visit": self, "url": self.url, "notice": notice, **values}
-        response = HTMLResponse(_templates.get_template(template).render(shown), status)
+        response = HTMLResponse(page.render(shown), status)
         if notice:
             response.delete_cookie(_NOTICE_COOKIE, self.url("") or "/")
         return response
@@ -209,6 +197,10 @@ class Visit:
         text = quote(notice.encode(errors="backslashreplace")[:_NOTICE_BYTES], safe="")
         response.set_cookie(_NOTICE_COOKIE, text, 60, path=self.url("") or "/", httponly=True)
         return response
+
+    def report(self, outcome: Outcome, to: str | None = None) -> Response:
+        notice = f"{outcome.sentence} {outcome.doubt}" if outcome.doubt else outcome.sentence
+        return self.done("refused" if outcome.refused else "changed", notice, to=to)
 
     def ask_first(self) -> Response:
         """Leads to the page that confirms this change."""

@@ -15,7 +15,7 @@ import psycopg
 import towpath
 from towpath import Queue, TowpathError
 from towpath.embedded import throwaway
-from towpath.worker.supervision.supervisor import WorkerProcess
+from towpath.worker.supervisor import WorkerProcess
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

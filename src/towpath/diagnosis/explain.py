@@ -60,9 +60,8 @@ def of_quota(quota: QuotaInfo) -> str:
         f"{quota.used[unit]:,.15g} of {rate.limit:,} {unit} in {span(checks.seconds(rate.per))}"
         for unit, rate in quota.limits.items()
     ]
-    parts = ["is cooling down"] * bool(quota.cool_until) + [
-        f"has used {series(uses or ['nothing'])}"
-    ]
+    parts = ["is cooling down"] if quota.cool_until else []
+    parts += [f"has used {series(uses or ['nothing'])}"]
     return f"which {series(parts)}"
 
 

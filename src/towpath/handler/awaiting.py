@@ -6,8 +6,10 @@ In doubt, it says that a task is busy, and the run then stays in place instead o
 import asyncio
 import collections
 import concurrent.futures
+import contextvars
 import gc
 import math
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -175,3 +177,12 @@ def threads_behind(task: asyncio.Task[Any]) -> Iterator[concurrent.futures.Futur
         for held in _held_by_callbacks(future, "asyncio.futures", "_chain_future."):
             if isinstance(held, concurrent.futures.Future):
                 yield held
+
+
+def context_of_callback(error: BaseException) -> contextvars.Context | None:
+    """The context variables of the event loop's callback that raised this error, if one did."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(handle := frame.f_locals.get("self"), asyncio.Handle):
+            context: contextvars.Context | None = getattr(handle, "_context", None)
+            return context
+    return None

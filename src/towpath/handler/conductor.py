@@ -22,8 +22,9 @@ from towpath.handler.state import Home, RunState
 from towpath.handler.tasks import TaskTree
 from towpath.handler.turns import Turns
 from towpath.handler.verdict import RELEASED, Closing
-from towpath.runtime.blocking import is_blocking, promise, result_of, running_loop
+from towpath.runtime.blocking import is_blocking, promise, result_of
 from towpath.runtime.clock import monotonic
+from towpath.runtime.platform import running_loop
 from towpath.runtime.threads import Waker, waker_of
 from towpath.storage.calls.journal import Entry, Recorded
 

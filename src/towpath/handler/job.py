@@ -16,9 +16,8 @@ from towpath.handler.lease import Lease, RunGrantor
 from towpath.handler.port import (
     BeginCompletion,
     Checkpoint,
+    Execute,
     Port,
-    ReadDependencies,
-    SetProgress,
 )
 from towpath.handler.spending import RunAccount, Spending
 from towpath.handler.state import Home
@@ -32,7 +31,9 @@ from towpath.model.quota import Amount, Quota
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import SyncBase, blocking, must_await, run_blocking
 from towpath.storage.calls import work
+from towpath.storage.calls.waits import dependencies
 from towpath.storage.calls.wire import Claimed, Fence
+from towpath.storage.calls.work import set_progress
 from towpath.storage.failures import ConnectionLost
 from towpath.storage.transport import borrowed
 
@@ -260,7 +261,7 @@ class Job:
     async def dependencies(self) -> Joined:
         """The jobs that this one was enqueued `after`, all of which have ended."""
         flow = flow_of(self)
-        return Joined(flow, "", await flow.request(ReadDependencies()))
+        return Joined(flow, "", await flow.request(Execute(dependencies(self.id))))
 
     @overload
     async def wait_for(
@@ -290,7 +291,9 @@ class Job:
     @must_await
     async def progress(self, value: Any) -> None:
         """Stores any JSON value, for `get_job(...).progress` to show."""
-        request = SetProgress(codec.encode("progress", value, 64 * 1024))
+        report = set_progress(self._port.fence, codec.encode("progress", value, 64 * 1024))
+        # A missed report is no reason to fail the work that it reports on.
+        request = Execute(report, skip_in_outage=True)
         await (self._flow.request(request) if self._flow else self._port.call(request))
 
     @must_await

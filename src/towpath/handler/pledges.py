@@ -7,7 +7,7 @@ from towpath.errors import SchemaError
 from towpath.handler.calls import Call
 from towpath.handler.flow import Flow
 from towpath.handler.journal import write_of
-from towpath.handler.port import OpenTransactions, Pledged, Prepare
+from towpath.handler.port import Execute, Pledged, Prepare
 from towpath.model.options import NewJob
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import is_blocking, run_blocking
@@ -88,7 +88,7 @@ async def uncommitted(flow: Flow, call: Call) -> str | None:
             or (isinstance(owner, asyncio.Task) and owner.done())
         )
     }
-    still_open = await flow.request(OpenTransactions(list(own))) if own else []
+    still_open = await flow.request(Execute(journal.open_transactions(list(own)))) if own else []
     for entry, (transaction, what, owner) in list(flow.pledges.items()):
         if transaction in own and transaction not in still_open:
             flow.pledges[entry] = "", what, owner  # so that it is not asked about again

@@ -14,6 +14,7 @@ from towpath.handler.verdict import Closing, Interruption
 from towpath.model.options import NewJob
 from towpath.model.records import Enqueued
 from towpath.storage.calls import journal, quotas, waits
+from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import Fence, JobSpec
 
 T = TypeVar("T")
@@ -74,6 +75,16 @@ class Port(Protocol):
         """From any thread. It goes on even if nobody waits for it."""
 
 
+class Execute(Request[T]):
+    """Any call to the database. The run sends it again for as long as an outage lasts.
+
+    The other requests are those that need more of the worker than its connections.
+    """
+
+    operation: Operation[T]
+    skip_in_outage: bool = False  # the reply is then None
+
+
 # The journal
 
 
@@ -112,10 +123,6 @@ class Pledged(Message[None]):
     what: str
 
 
-class OpenTransactions(Request[list[str]]):
-    among: list[str]
-
-
 # Other jobs
 
 
@@ -138,10 +145,6 @@ class Prepare(Request[list[JobSpec]]):
     jobs: list[NewJob]
 
 
-class ReadDependencies(Request[waits.Counts]):
-    pass
-
-
 class ReadJoined(Request[tuple[list[Any], int | None]]):
     """A page of results, or with `whole` of JobInfo, and where the next begins."""
 
@@ -151,10 +154,6 @@ class ReadJoined(Request[tuple[list[Any], int | None]]):
 
 
 # The run itself
-
-
-class SetProgress(Request[None]):
-    progress: str
 
 
 class BeginCompletion(Request[None]):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
@@ -17,17 +16,17 @@ from towpath.model.options import NewJob
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
-from towpath.storage.calls import journal, produce, quotas, read, waits, work
+from towpath.runtime.reporting import log
+from towpath.storage.calls import journal, produce, quotas, read, waits
 from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import Claimed, Fence, JobSpec
 from towpath.storage.failures import ConnectionLost, TooSlow
+from towpath.storage.transport.coalescer import coalescer_for
 from towpath.storage.transport.database import Database
 from towpath.storage.transport.grant import Grant
-from towpath.storage.transport.shared import shared_by
 
 T = TypeVar("T")
 
-log = logging.getLogger("towpath")
 
 _PAUSE = 0.2
 
@@ -130,7 +129,7 @@ class Requests:
         )
 
     def record(self, record: journal.Record) -> Future[journal.Recorded]:
-        shared = shared_by(self._database, journal.record)
+        shared = coalescer_for(self._database, journal.record)
         is_load = record.waits is not None and record.waits.turn is None
         size = 100_000 if is_load else sum(map(len, record.values))  # bounds how many go at once
         recording = _Recording(self._run, self._database, True)
@@ -141,9 +140,7 @@ class Requests:
         fence, cursor, group = self._run.fence, request.cursor, request.group
 
         def send(specs: list[JobSpec]) -> Awaitable[list[Enqueued]]:
-            if group is None:
-                return result_of(self.execute(produce.checkpoint(fence, cursor, specs)))
-            return result_of(self.execute(waits.add_children(fence, group, specs, cursor)))
+            return result_of(self.execute(produce.checkpoint(fence, cursor, specs, group)))
 
         added = await self._registry.submit(request.jobs, send)
         run = self._run
@@ -183,19 +180,11 @@ class Requests:
                 ) from None
         return results, page.next
 
-    async def set_progress(self, progress: str) -> None:
-        # A missed report is no reason to fail the work that it reports on.
-        with contextlib.suppress(DatabaseUnavailable):
-            await self._database.call(work.set_progress(self._run.fence, progress))
-
     def spend(self, item: quotas.Request | quotas.Correction) -> Future[quotas.Answer]:
-        shared = shared_by(self._database, quotas.spend)
-        # A request that is granted twice only errs on the safe side. A correction would not.
-        return (
-            self.insist(lambda: shared.add(item))
-            if isinstance(item, quotas.Request)
-            else shared.add(item)
-        )
+        shared = coalescer_for(self._database, quotas.spend)
+        if isinstance(item, quotas.Correction):
+            return shared.submit(item)  # applying one twice could overshoot the limit
+        return self.insist(lambda: shared.submit(item))
 
     async def acquire(self, request: port.Acquire, grants: dict[int, Grant]) -> int | None:
         run, reactor = self._run, self._database.reactor
@@ -221,12 +210,12 @@ class Requests:
             raise
 
     async def line_up(self, name: str, limit: int) -> None:
-        shared = shared_by(self._database, quotas.wait_for_leases)
+        shared = coalescer_for(self._database, quotas.wait_for_leases)
         request = quotas.LeaseRequest(self._run.fence, name, limit)
-        await result_of(self.insist(lambda: shared.add(request)))
+        await result_of(self.insist(lambda: shared.submit(request)))
 
     async def refuse_parked(self, error: Exception) -> None:
-        """On the reactor, for a run that may have been handed in already."""
+        """On the reactor, for a run that may have been reported already."""
         refusal = journal.refuse_parked(self._run.fence, f"{type(error).__name__}: {error}")
         log.error("%s is refused: %s", self._run, error, extra=self._run.log_fields)
         for _ in range(300):

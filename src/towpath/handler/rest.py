@@ -1,7 +1,6 @@
 """What a run does while it has a wait that is not over: it parks, or else stays in place."""
 
 import asyncio
-import logging
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,8 +12,7 @@ from towpath.handler.port import Departure, Heard, Resume, Watch
 from towpath.handler.state import GRACE, RunState
 from towpath.handler.verdict import PARKED
 from towpath.runtime.clock import monotonic
-
-log = logging.getLogger("towpath")
+from towpath.runtime.reporting import log
 
 _BUSY_GRACE = 1.0  # before a run that is still busy beside its wait counts as staying
 

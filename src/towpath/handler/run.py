@@ -1,4 +1,4 @@
-"""One run of a job, from its claim until it is handed in."""
+"""One run of a job, from its claim until its outcome is stored."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from towpath.errors import DatabaseUnavailable
 from towpath.handler import awaiting, port
 from towpath.handler.registry import Registry
 from towpath.handler.requests import Requests
@@ -21,7 +22,7 @@ from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import closed
 from towpath.runtime.threads import Ending
-from towpath.storage.calls import journal, waits
+from towpath.storage.calls import journal
 from towpath.storage.calls.wire import Claimed, Declared, Fate, Fence, Outcome, WorkerSpec
 from towpath.storage.transport.database import Database
 from towpath.storage.transport.grant import Grant
@@ -43,8 +44,8 @@ class Context:
     worker_id: int = 0
     resources: dict[str, Any] = field(default_factory=dict)
     held: set["Run"] = field(default_factory=set)  # this and the rest are the reactor's alone
-    wake: asyncio.Event = field(default_factory=asyncio.Event)  # there may be more to trade
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # `held` may have shrunk
+    wake: asyncio.Event = field(default_factory=asyncio.Event)  # there may be reason to fetch
+    runs_closed: asyncio.Event = field(default_factory=asyncio.Event)  # `held` may have shrunk
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     give_up_at: float = math.inf  # when a stopping worker interrupts what is still running
     is_loop_ending: bool = False  # the handlers' loop has cancelled every task
@@ -73,7 +74,7 @@ class Context:
         if timeout is not None:
             self.give_up_at = min(self.give_up_at, monotonic() + timeout)
         self.stopping.set()
-        self.settled.set()
+        self.runs_closed.set()
         self.stays.stop()
         for run in self.held:
             if stop := run.stop:
@@ -110,7 +111,7 @@ class Run:
     has_lost_lease = False
     completing = False  # its handler has called job.complete
     pledges: Mapping[str, str] = {}  # by transaction: what rests on it, in words
-    on_trial = False
+    quarantined = False
     is_in_child = False
     started_at: float | None = None
     task: asyncio.Task[None] | None = None
@@ -233,20 +234,19 @@ class Run:
         reply: Any = None
         requests = self.requests
         match request:
+            case port.Execute(operation, skip_in_outage=True):
+                with contextlib.suppress(DatabaseUnavailable):
+                    reply = await self.context.database.call(operation)
+            case port.Execute(operation):
+                reply = await result_of(requests.execute(operation))
             case port.Checkpoint():
                 reply = await requests.checkpoint(request)
             case port.AddChildren(name, jobs):
                 await requests.add_children(name, jobs)
             case port.Prepare(jobs):
                 reply = await requests.prepare(jobs)
-            case port.ReadDependencies():
-                reply = await result_of(requests.execute(waits.dependencies(self.claimed.id)))
             case port.ReadJoined():
                 reply = await requests.read_joined(request)
-            case port.OpenTransactions(among):
-                reply = await result_of(requests.execute(journal.open_transactions(among)))
-            case port.SetProgress(progress):
-                await requests.set_progress(progress)
             case port.BeginCompletion():
                 self.completing = True
             case port.Acquire():
@@ -296,7 +296,7 @@ class Run:
             return False
         released = grant.release()
         # An interrupted handler has to end on time even with the database out of reach, and is not
-        # stopped twice. The outbox then waits for the release in its place.
+        # stopped twice. The completer then waits for the release in its place.
         if not self.interruption:
             await result_of(released)
             if self._grants:

@@ -1,7 +1,6 @@
 """A block that is granted amounts from quotas, and says what it really used."""
 
 import contextlib
-import logging
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -21,14 +20,13 @@ from towpath.model.checks import Duration
 from towpath.model.quota import Amount, Quota
 from towpath.model.words import named, span
 from towpath.runtime.blocking import Block, result_of
+from towpath.runtime.reporting import log
 from towpath.storage.calls import quotas
 from towpath.storage.calls.journal import Entry
 from towpath.storage.calls.quotas import Answer, Correction, Request
 from towpath.storage.calls.wire import Fence
+from towpath.storage.transport.coalescer import coalescer_for
 from towpath.storage.transport.database import Database
-from towpath.storage.transport.shared import shared_by
-
-log = logging.getLogger("towpath")
 
 
 class OverLimit(InvalidInput, Fatal):
@@ -224,11 +222,11 @@ class QueueAccount:
     draw: int | None = None
 
     def __init__(self, database: Database) -> None:
-        self._shared = shared_by(database, quotas.spend)
+        self._shared = coalescer_for(database, quotas.spend)
         self.runs: list[Fence] = []
 
     async def enter(self, request: Request) -> None:
-        answer = await result_of(self._shared.add(request))
+        answer = await result_of(self._shared.submit(request))
         _check_size(request, answer)
         if answer.draw is None:
             wait = max(answer.wait, 0.001)
@@ -237,7 +235,7 @@ class QueueAccount:
         self.draw = answer.draw
 
     def correct(self, correction: Correction) -> Future[Answer]:
-        return self._shared.add(correction)
+        return self._shared.submit(correction)
 
     async def leave(self, corrections: list[Future[Answer]]) -> None:
         await _until_sent(corrections)

@@ -64,7 +64,7 @@ class Stays:
         self._is_stopping = False
         self.away: set[Staying] = set()  # they have given up their slots
         self.returning: dict[Staying, Future[None]] = {}  # those of them that want one back
-        self.hint = asyncio.Event()
+        self.notified = asyncio.Event()
 
     def is_resting(self, run: Staying) -> bool:
         """Whether it only waits, and has been told all there is."""
@@ -84,7 +84,7 @@ class Stays:
                 self.admit()
         if run.interruption or self._evictions.get(run) != watch.eviction:
             self._tell(run, Heard())
-        self.hint.set()
+        self.notified.set()
         self._wake.set()
 
     def _is_crowded(self, run: Staying) -> bool:
@@ -177,10 +177,10 @@ class Stays:
 
     async def run(self, polling_interval: float) -> None:
         while True:
-            self.hint.clear()
+            self.notified.clear()
             due_in = math.inf
             with contextlib.suppress(TowpathError):  # the worker's other parts report an outage
                 _, due_in = await self.poll()
             # A call for many runs costs more, so there are fewer of them.
             await asyncio.sleep(_SHORTEST_POLL + len(self._watches) / 10_000)
-            await wait_for(self.hint, min(due_in, polling_interval) if self._watches else None)
+            await wait_for(self.notified, min(due_in, polling_interval) if self._watches else None)

@@ -1,7 +1,6 @@
 """Liveness and readiness probes for a worker, over HTTP, with the standard library alone."""
 
 import contextlib
-import logging
 import socket
 import socketserver
 import sys
@@ -14,11 +13,11 @@ from towpath.api.core import core_of
 from towpath.api.queue import Queue
 from towpath.errors import ConfigurationError, TowpathError
 from towpath.model import checks
+from towpath.runtime.reporting import log
 from towpath.storage.calls import read
 
 __all__ = ["serve"]
 
-log = logging.getLogger("towpath")
 
 _DATABASE_TIMEOUT = 2
 

@@ -1,6 +1,5 @@
 """Prometheus metrics: the queues as the database has them, and the runs of this process."""
 
-import logging
 import threading
 import weakref
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from towpath.handler.registry import RunReport
 from towpath.model.quota import QuotaInfo
 from towpath.model.records import QueueInfo
 from towpath.runtime.clock import monotonic
+from towpath.runtime.reporting import log
 from towpath.storage.calls import quotas, read
 from towpath.storage.calls.operation import Operation
 
@@ -28,7 +28,6 @@ __all__ = ["instrument"]
 
 T = TypeVar("T")
 
-log = logging.getLogger("towpath")
 
 _SCRAPE_TIMEOUT = 5  # half of what Prometheus allows by default
 _MOST_QUOTAS = 1000  # a program may have one for each tenant

@@ -118,5 +118,5 @@ def known_options(given: Iterable[str], known: Collection[str]) -> None:
     for option in given:
         if option not in known:
             close = difflib.get_close_matches(option, known, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known)}."
-            raise InvalidInput(f"There is no option {show(option)}. {hint}")
+            advice = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known)}."
+            raise InvalidInput(f"There is no option {show(option)}. {advice}")

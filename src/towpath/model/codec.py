@@ -91,7 +91,9 @@ def _plain(
     """A copy made of exact JSON types, or an error that names the part which is not JSON."""
 
     def refusal(problem: str) -> InvalidInput:
-        where = "".join(f"[{show(step)}]" for step in path[:12]) + "..." * (len(path) > 12)
+        where = "".join(f"[{show(step)}]" for step in path[:12])
+        if len(path) > 12:
+            where += "..."
         return InvalidInput(f"{field}{where} {problem}.")
 
     if value is None or isinstance(value, bool):

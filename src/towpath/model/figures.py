@@ -1,9 +1,8 @@
 """Records for operators. Durations are in seconds."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
 
-from towpath.model.records import DlqGroup, JobInfo, LaneInfo, WorkerInfo
+from towpath.model.records import JobInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,31 +26,6 @@ class TypeInfo:
     longest_wait: float | None
     spent: dict[str, dict[str, int | float]] = field(default_factory=dict)
     """By quota and unit."""
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    error: str
-    jobs: int
-    last_at: datetime
-
-
-@dataclass(frozen=True, slots=True)
-class ErrorGroup(DlqGroup):
-    commonest: list[Message]  # in a group that goes by the error's class alone
-
-
-@dataclass(frozen=True, slots=True)
-class BriefLane(LaneInfo):
-    more: bool  # counting stopped at `waiting`
-    queue_paused: bool
-    cap_overridden: bool
-    rate_overridden: bool
-
-
-@dataclass(frozen=True, slots=True)
-class BusyWorker(WorkerInfo):
-    jobs: list[int]  # the first few that it runs
 
 
 @dataclass(frozen=True, slots=True)

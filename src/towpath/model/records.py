@@ -142,6 +142,11 @@ class LaneInfo:
     oldest_wait: float
     head: int | None
     """The job at its front."""
+    queue_paused: bool = False
+    cap_overridden: bool = False
+    rate_overridden: bool = False
+    more: bool = False
+    """Whether counting stopped at `waiting`, which only the dashboard lets it do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +165,8 @@ class WorkerInfo:
     started_at: datetime
     heartbeat_at: datetime
     stopped_at: datetime | None
+    jobs: list[int] = field(default_factory=list)
+    """The first few jobs that it is running."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,12 +218,20 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
+class Message:
+    error: str
+    jobs: int
+    last_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
 class DlqGroup:
     queue: str
     type: str
     error: str  # its first line, or its class alone, as the `error` filter takes it
     jobs: int
     last_at: datetime
+    commonest: list[Message]  # in a group that goes by the error's class alone
 
 
 @dataclass(frozen=True, slots=True)

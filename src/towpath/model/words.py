@@ -1,6 +1,12 @@
 """Numbers, durations and names as people read them. Names go through repr, which escapes them."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from towpath.model import checks
+
+if TYPE_CHECKING:
+    from towpath.model.options import Rate
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -29,6 +35,16 @@ def duration(seconds: float, *, rough: bool = False) -> str:
 
 def span(seconds: float) -> str:
     return duration(seconds, rough=True)
+
+
+def rate(value: "Rate") -> str:
+    window = duration(checks.seconds(value.per))
+    units = {"1 s": "second", "1 min": "minute", "1 h": "hour", "1 d": "day"}
+    return f"{value.limit:,} per {units.get(window, window)}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -25,9 +25,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Owner = TypeVar("Owner")
 
-log = logging.getLogger("towpath")
-
-
 # The operation that is being run straight through, and its thread. Not a thread's local, which
 # greenlets share if gevent came late. Tasks and threads inherit a context, hence the two checks.
 _blocked: ContextVar[tuple[Any, int] | None] = ContextVar("towpath_blocked", default=None)
@@ -84,13 +81,6 @@ async def pause(seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
-
-
 def promise() -> Future[Any]:
     """A future that a waiter cannot cancel for the others."""
     future: Future[Any] = new_future()
@@ -143,7 +133,7 @@ class _Unawaited:
 
     def __del__(self) -> None:
         if self.name:
-            log.error(
+            logging.getLogger("towpath").error(
                 "%s() was called but never awaited, so it did nothing. Add `await`, or in "
                 "blocking code go through `.sync`.",
                 self.name,
@@ -168,5 +158,7 @@ def must_await(
     if sys.version_info >= (3, 12):
         inspect.markcoroutinefunction(call)
     else:
-        vars(call)["_is_coroutine"] = vars(asyncio.coroutines)["_is_coroutine"]
+        # On 3.11 this flag of the code is the mark, and does not change how the function runs.
+        code = call.__code__
+        call.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)
     return call

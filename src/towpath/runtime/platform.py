@@ -9,12 +9,15 @@ import _thread
 import asyncio
 import atexit
 import collections
+import logging
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from functools import partialmethod
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from towpath.errors import ConfigurationError
 from towpath.runtime import clock
@@ -35,8 +38,15 @@ class ReactorLoop(clock.Loop):
     """Marks its thread as a reactor's."""
 
 
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def on_reactor() -> bool:
-    return isinstance(asyncio._get_running_loop(), ReactorLoop)
+    return isinstance(running_loop(), ReactorLoop)
 
 
 def _under_gevent() -> bool:
@@ -73,19 +83,67 @@ def start_thread(target: Callable[[], object], name: str) -> None:
     sys.modules["gevent.monkey"].get_original("_thread", "start_new_thread")(run, ())
 
 
+def new_queue() -> "queue.SimpleQueue[Any]":
+    """One for the system's threads. gevent replaces the class with one for greenlets."""
+    made: queue.SimpleQueue[Any] = (
+        sys.modules["gevent.monkey"].get_original("queue", "SimpleQueue")()
+        if _under_gevent()
+        else queue.SimpleQueue()
+    )
+    return made
+
+
 def new_future() -> Future[Any]:
     """One that any thread may settle, and any thread or greenlet wait for."""
     return _GeventFuture() if _under_gevent() else Future()
 
 
 class _GeventFuture(Future[T]):
-    """On gevent's own locks, a greenlet that only another thread can wake counts as deadlocked."""
+    """A Future's own lock is gevent's here, and gevent reports a deadlock when a greenlet waits for
+    a lock that another thread holds. So each method takes a lock of the system first, and the
+    inner one is never contended. Callbacks are kept apart, to run outside both.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._condition = threading.Condition(Lock())
+        self._outer_lock = Lock()
+        self._callbacks_due: list[Callable[[Future[T]], object]] = []
+
+    def _locked(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        callbacks = []
+        with self._outer_lock:
+            answer = method(self, *arguments)
+            if Future.done(self):
+                callbacks, self._callbacks_due = self._callbacks_due, []
+        for callback in callbacks:
+            try:
+                callback(self)
+            except Exception:
+                logging.getLogger("concurrent.futures").exception("A future's callback failed")
+        return answer
+
+    if not TYPE_CHECKING:
+        done = partialmethod(_locked, Future.done)
+        cancel = partialmethod(_locked, Future.cancel)
+        cancelled = partialmethod(_locked, Future.cancelled)
+        set_running_or_notify_cancel = partialmethod(_locked, Future.set_running_or_notify_cancel)
+        set_result = partialmethod(_locked, Future.set_result)
+        set_exception = partialmethod(_locked, Future.set_exception)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        self._locked(lambda _: self._callbacks_due.append(fn))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        error: BaseException | None = self._locked(Future.exception)
+        return error
 
     def result(self, timeout: float | None = None) -> T:
+        self._wait(timeout)
+        value: T = self._locked(Future.result)
+        return value
+
+    def _wait(self, timeout: float | None) -> None:
         if not self.done():
             loop = sys.modules["gevent"].get_hub().loop
             settled = sys.modules["gevent.event"].Event()
@@ -94,7 +152,6 @@ class _GeventFuture(Future[T]):
                 something_to_wait_for.start(lambda: None)
                 if not settled.wait(timeout):
                     raise TimeoutError
-        return super().result()
 
 
 def require_posix(what: str) -> None:

@@ -7,14 +7,21 @@ heartbeat by blocking its own loop.
 import asyncio
 import contextlib
 import contextvars
-from _queue import SimpleQueue  # gevent replaces the one in `queue`
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from towpath.errors import DatabaseUnavailable
 from towpath.runtime.blocking import promise
-from towpath.runtime.platform import Lock, ReactorLoop, new_future, refuse_eventlet, start_thread
+from towpath.runtime.platform import (
+    Lock,
+    ReactorLoop,
+    new_future,
+    new_queue,
+    refuse_eventlet,
+    start_thread,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,8 +32,8 @@ def closed() -> DatabaseUnavailable:
 
 
 class _ThreadForEach(ThreadPoolExecutor):
-    """For what blocks before a connection is made: names, files and passwords. None of it may keep
-    the process alive. The standard pool is the base only because asyncio insists.
+    """Starts a daemon thread for each blocking part of connecting: DNS, files and password
+    functions. It subclasses ThreadPoolExecutor only because asyncio accepts no other executor.
     """
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -50,7 +57,7 @@ class Reactor:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopped: Future[None] = promise()
         # The thread makes its own loop, since gevent ties a socket to the thread that made it.
-        made: SimpleQueue[OSError | None] = SimpleQueue()
+        made: SimpleQueue[OSError | None] = new_queue()
         start_thread(lambda: self._serve(made), "towpath-database")
         if error := made.get():
             raise error

@@ -10,16 +10,14 @@ import logging
 import os
 import sys
 import time
-from _queue import Empty, SimpleQueue
 from collections.abc import Callable
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from towpath.runtime.blocking import promise
 from towpath.runtime.clock import monotonic
-from towpath.runtime.platform import Lock, on_reactor, start_thread
-
-log = logging.getLogger("towpath")
+from towpath.runtime.platform import Lock, new_queue, on_reactor, start_thread
 
 _BEHIND = 1_000  # reports that wait, at which a worker lets them catch up
 _FULL = 20_000  # at which a thread that is stuck is given no more
@@ -38,7 +36,7 @@ class Reporter:
     def _begin(self) -> None:
         self._pid = os.getpid()
         self._lock = Lock()
-        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._calls: SimpleQueue[Callable[[], object]] = new_queue()
         self._has_thread = False
         self._busy_since: float | None = None
         self._dropped = 0
@@ -111,27 +109,26 @@ def flush() -> None:
     records.flush()
 
 
-class _OwnLogger(logging.Logger):
-    """What the logger `towpath` adds to whichever class the application has chosen for loggers."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        # dictConfig and fileConfig by default disable each logger that exists and is not named,
-        # which would hide even a dead job. A level, or a program's own assignment, still counts.
-        if name != "disabled" or sys._getframe(1).f_globals.get("__name__") != "logging.config":
-            super().__setattr__(name, value)
+class _Log(logging.LoggerAdapter[logging.Logger]):
+    """The logger `towpath`, as all of towpath's modules use it."""
 
     def isEnabledFor(self, level: int) -> bool:
+        logger = self.logger
+        if _bystander.disabled:
+            _bystander.disabled = logger.disabled = False
         if not on_reactor():
-            return super().isEnabledFor(level)
+            return logger.isEnabledFor(level)
         # That may wait for the logging module's lock, which is held while handlers are set up.
-        return not self.disabled and self.manager.disable < level >= self.getEffectiveLevel()
+        return not logger.disabled and self.manager.disable < level >= logger.getEffectiveLevel()
 
-    def _log(self, level: int, msg: object, args: Any, **options: Any) -> None:  # type: ignore[override]
-        depth = options.pop("stacklevel", 1) + 1
-        if not on_reactor():
-            super()._log(level, msg, args, stacklevel=depth, **options)
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if not self.isEnabledFor(level):
             return
-        file, line, function, _ = self.findCaller(stacklevel=depth)
+        logger = self.logger
+        if not on_reactor():
+            logger.log(level, msg, *args, stacklevel=2, **options)
+            return
+        file, line, function, _ = logger.findCaller(stacklevel=2)
         error = options.get("exc_info")
         error = error if isinstance(error, BaseException) else error and sys.exception()
         if records.is_behind() and records.is_stuck():
@@ -141,13 +138,20 @@ class _OwnLogger(logging.Logger):
 
         def make_and_handle() -> None:  # even a record factory is the application's code
             extra = options.get("extra")
-            record = self.makeRecord(
-                self.name, level, file, line, msg, args, exc_info, function, extra
+            record = logger.makeRecord(
+                logger.name, level, file, line, msg, args, exc_info, function, extra
             )
             record.created, record.msecs = at, float(int(at % 1 * 1000))
-            self.handle(record)
+            logger.handle(record)
 
         records.post(partial(contextvars.copy_context().run, make_and_handle))
+
+
+log = _Log(logging.getLogger("towpath"))
+# dictConfig and fileConfig by default disable every logger that exists and that they do not name,
+# which would hide even a dead job. This unused logger tells that from a program that has disabled
+# only `towpath`, on purpose.
+_bystander = logging.getLogger("towpath-bystander")
 
 
 def _divert(record: logging.LogRecord) -> bool:
@@ -157,8 +161,6 @@ def _divert(record: logging.LogRecord) -> bool:
     return True
 
 
-_chosen = type(log)
-log.__class__ = type(_chosen.__name__, (_OwnLogger, _chosen), {})
 for _library in ("asyncio", "psycopg"):  # they log on the reactor too
     logging.getLogger(_library).filters.insert(0, _divert)
 atexit.register(flush)

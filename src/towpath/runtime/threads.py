@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -70,82 +70,70 @@ async def outlast(thread: Future[Ending]) -> Any:
     return unwrap(thread.result())
 
 
-class DaemonThreads(ThreadPoolExecutor):
-    """The standard pool joins its threads at exit, so one stuck handler would hang a shutdown, and
-    it refuses work once the main thread has ended. It is the base only because asyncio insists.
+_Work = tuple[Future[Any], Callable[[], Any]]
 
-    Threads are woken one at a time, each by the one before, so that quick work is done by a thread
-    that is awake already. Waking them all would have them fight over the GIL.
+
+class DaemonThreads:
+    """ThreadPoolExecutor joins its threads at exit, so one stuck handler would hang a shutdown, and
+    it refuses work once the main thread has ended. This pool does neither.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._work: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._calls: SimpleQueue[bool] = SimpleQueue()  # False tells a thread to end
-        self._is_calling = False
+        self._work: SimpleQueue[_Work | None] = SimpleQueue()  # None tells a thread to end
+        self._is_shut_down = False
         self._idle: list[None] = []  # an item for each idle thread; far cheaper than a Semaphore
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = promise()
+        work = future, partial(fn, *args, **kwargs)
         try:
             self._idle.pop()
         except IndexError:
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-        future: Future[T] = promise()
-        self._work.append((future, partial(fn, *args, **kwargs)))
-        self._call_a_thread()
+            threading.Thread(
+                target=self._serve, args=([work],), name=self._name, daemon=True
+            ).start()
+        else:
+            self._work.put(work)
         return future
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    def shutdown(self) -> None:
         """Lets each thread end when it is next idle, and waits for none."""
-        self._calls.put(False)
+        self._is_shut_down = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop()
+                self._work.put(None)
 
-    def _call_a_thread(self) -> None:
-        if self._work and not self._is_calling:
-            self._is_calling = True
-            self._calls.put(True)
+    def _serve(self, first: list[_Work]) -> None:
+        self._do(first.pop())  # so that this frame does not keep the work's memory
+        while self._do(self._work.get()):
+            pass
 
-    def _serve(self) -> None:
-        goes_on = True
-        while goes_on:
-            goes_on = self._calls.get()
-            self._is_calling = False
-            if not goes_on:
-                self._calls.put(False)
-            while self._do_next():
-                pass
-
-    def _do_next(self) -> bool:
-        try:
-            future, function = self._work.popleft()
-        except IndexError:
+    def _do(self, work: _Work | None) -> bool:
+        if work is None:
             return False
-        self._call_a_thread()
+        future, function = work
         try:
             settle = partial(future.set_result, function())
         except BaseException as error:
             settle = partial(future.set_exception, error)
         self._idle.append(None)  # first, so that whoever this wakes finds the thread free
         settle()
+        if self._is_shut_down:
+            self.shutdown()
         return True
 
 
 class Waker:
-    """Calls back on one loop from other threads, many times with one system call."""
+    """Calls back on one loop from other threads, with one system call for many callbacks. That
+    makes stored steps 1.16 times as fast (`scripts/benchmark steps`).
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._due: deque[Callable[[], object]] = deque()
         self._is_waking = False
-
-    def when_done(self, thread: Future[Any]) -> asyncio.Future[None]:
-        done = self._loop.create_future()
-
-        def wake() -> None:
-            if not done.done():
-                done.set_result(None)
-
-        thread.add_done_callback(lambda _: self.soon(wake))
-        return done
 
     def soon(self, callback: Callable[[], object]) -> None:
         self._due.append(callback)

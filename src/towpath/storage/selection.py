@@ -1,17 +1,18 @@
 """Finding all the jobs that a filter matches, and changing them in batches beside workers."""
 
+import math
 from array import array
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from towpath.errors import DatabaseUnavailable, InvalidInput
+from towpath.errors import DatabaseUnavailable, InvalidInput, WrongStatus
 from towpath.model import checks, codec, filters, words
 from towpath.model.records import JobInfo, Page
 from towpath.runtime.blocking import pause
 from towpath.runtime.clock import monotonic
-from towpath.storage.calls import cancelling, manage, read
+from towpath.storage.calls import manage, read
 from towpath.storage.calls.manage import Action, Refused
 from towpath.storage.calls.operation import Operation
 from towpath.storage.transport.handle import Handle
@@ -63,7 +64,7 @@ class Tally:
             said.append(f"Of those, {self.running:,} will end once interrupted.")
         if self.refused:
             first = self.reasons[0]
-            others = f", nor {self.refused - 1:,} more" * (self.refused > 1)
+            others = f", nor {self.refused - 1:,} more" if self.refused > 1 else ""
             said.append(f"Job {first.id} was not {past}, because {first.reason}{others}.")
         if missed := self.selected - self.done - self.refused:
             said.append(f"{words.counted(missed, 'job')} no longer matched by then.")
@@ -128,7 +129,7 @@ async def select(handle: Handle, action: Action, only: filters.Stored) -> Select
 
 async def cancel_at_commit(handle: Handle, only: filters.Stored, connection: object) -> int:
     ids = [id async for some in matches(handle, only, connection) for id in some]
-    return sum([bool(await handle.call(cancelling.at_commit(id), connection)) for id in ids])
+    return sum([bool(await handle.call(manage.cancel_at_commit(id), connection)) for id in ids])
 
 
 async def change(
@@ -178,18 +179,40 @@ async def change(
     return tally
 
 
+async def change_one(
+    handle: Handle,
+    action: Action,
+    job_id: int,
+    statuses: list[str],
+    as_of: datetime | None = None,
+    changes: manage.Changes | None = None,
+) -> bool:
+    """Returns False, and changes nothing, if the job has another status or has ended since."""
+    one = Selection(action, {"statuses": statuses}, [checks.job_id(job_id)], as_of)
+    tally = await change(handle, one, changes)
+    if tally.refused:
+        reason = tally.reasons[0].reason
+        raise WrongStatus(f"Job {job_id} was not {PAST[action]}, because {reason}.")
+    return tally.done > 0
+
+
 async def fill_page(
-    call: Callable[[Operation[Page[JobInfo]]], Awaitable[Page[JobInfo]]],
-    listing: Callable[[int, str | None], Operation[Page[JobInfo]]],
+    handle: Handle,
+    listing: Callable[..., Operation[Page[JobInfo]]],
+    only: filters.Stored,
     limit: int,
     after: str | None,
-    patience: float = float("inf"),
+    *,
+    brief: bool = False,
+    patience: float = math.inf,
 ) -> Page[JobInfo]:
-    """One call's search is bounded. This reads on until the page is full, or `patience` is out."""
+    """One call reads a bounded number of jobs. This calls again until the page is full, or for
+    `patience` seconds.
+    """
     give_up_at = monotonic() + patience
-    page = await call(listing(limit, after))
+    page = await handle.call(listing(only, limit, after, brief=brief))
     while page.next and len(page) < limit and monotonic() < give_up_at:
-        more = await call(listing(limit - len(page), page.next))
+        more = await handle.call(listing(only, limit - len(page), page.next, brief=brief))
         page += more
         page.next = more.next
     return page

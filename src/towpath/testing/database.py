@@ -15,9 +15,8 @@ from towpath.api.queue import Queue
 from towpath.embedded import throwaway
 from towpath.errors import ConfigurationError
 from towpath.runtime.blocking import run_blocking
+from towpath.storage.locate.settings import Address, Settings, Target
 from towpath.storage.locate.url import parse_url
-from towpath.storage.transport.database import Settings
-from towpath.storage.transport.handle import routes_for_all
 
 _SERVER = "TOWPATH_TEST_DATABASE_URL"
 _WORKER_GRACE = 5
@@ -85,8 +84,8 @@ class Sandbox:
         with contextlib.ExitStack() as stack:
             # For all, so that it also holds for a queue that is made or configured in the middle of
             # a test, as in an app factory.
-            routes_for_all.append(self._route)
-            stack.callback(routes_for_all.remove, self._route)
+            stack.callback(setattr, Target, "tests", Target.tests)
+            Target.tests = self._redirect
             _disconnect()
             stack.callback(_disconnect)
             # Now, since a queue with migrate=False may first be used on its caller's connection.
@@ -97,8 +96,8 @@ class Sandbox:
                 self._installed.add(schema)
             yield
 
-    def _route(self, settings: Settings) -> Settings:
-        return replace(settings, url=self.url, migrate=True, password=None, role=None)
+    def _redirect(self, settings: Settings) -> Settings:
+        return replace(settings, address=Address(self.url), migrate=True, password=None, role=None)
 
 
 def _disconnect() -> None:

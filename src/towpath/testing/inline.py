@@ -12,8 +12,8 @@ from towpath.handler.run import Context, Run
 from towpath.model.policy import WorkerSettings
 from towpath.runtime.blocking import result_of
 from towpath.runtime.reactor import wait_for
-from towpath.storage.calls import manage, upkeep, waits, work
-from towpath.worker.claiming.exchange import Exchange
+from towpath.storage.calls import maintenance, manage, waits, work
+from towpath.worker.fetching.exchange import Exchange
 from towpath.worker.runner import Runner
 from towpath.worker.worker import open_resources
 
@@ -27,7 +27,7 @@ class InlineWorker:
         self._context = context
         self._database = context.database
         self._exchange = Exchange(context)
-        self.runner = Runner(context, self._exchange.outbox.add)
+        self.runner = Runner(context, self._exchange.completer.add)
         self._next: Run | None = None  # claimed in the hope that it would join a batch
         self._begun: list[Run] = []  # those that stay in a wait are here while others run
 
@@ -67,12 +67,12 @@ class InlineWorker:
             soonest, limited = (
                 await self._database.call(next_wait) if skip_delays else (None, False)
             )
-            traded = await self._on_reactor(self._exchange.trade(None, may_claim=True))
-            if traded is None:  # a run that stayed is about to take the slot
+            fetched = await self._on_reactor(self._exchange.fetch(None, may_claim=True))
+            if fetched is None:  # a run that stayed is about to take the slot
                 return None
-            reply, runs = traded
+            reply, runs = fetched
             for queue in reply.backlogs:
-                while await self._database.call(upkeep.advance(queue)):
+                while await self._database.call(maintenance.advance(queue)):
                     pass
             if runs:
                 return runs[0]
@@ -80,8 +80,8 @@ class InlineWorker:
                 continue
             if not swept:
                 swept = True
-                for chore in (upkeep.expire(1000), upkeep.follow_up(1000)):
-                    while await self._database.call(chore):
+                for step in (maintenance.expire(1000), maintenance.follow_up(1000)):
+                    while await self._database.call(step):
                         pass
             elif limited:
                 await self._database.call(work.forget_limits())
@@ -144,7 +144,7 @@ class InlineWorker:
         ):
             await wait_for(context.wake, 0.05)
             context.wake.clear()
-            await self._exchange.trade(None, may_claim=False)
+            await self._exchange.fetch(None, may_claim=False)
             await context.stays.poll()
 
     async def _on_reactor(self, step: Coroutine[Any, Any, T]) -> T:

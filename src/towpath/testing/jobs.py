@@ -22,8 +22,8 @@ from towpath.runtime.blocking import (
     is_blocking,
     must_await,
     run_blocking,
-    running_loop,
 )
+from towpath.runtime.platform import running_loop
 from towpath.runtime.threads import in_thread, outlast
 from towpath.storage.calls import testing
 from towpath.storage.transport import borrowed

@@ -17,6 +17,7 @@ from towpath.model.records import Enqueued, JobInfo
 from towpath.runtime.blocking import promise
 from towpath.storage.calls import journal, produce, quotas, read
 from towpath.storage.calls.journal import Ask, Entry, Recorded
+from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.waits import Counts
 from towpath.storage.calls.wire import Fence
 
@@ -81,7 +82,7 @@ class Recorder:
                 first = self.fence.job_id + len(notes.enqueued) + 1
                 notes.enqueued += jobs
                 reply = [Enqueued(id, True) for id in range(first, first + len(jobs))]
-            case port.ReadDependencies():
+            case port.Execute(Operation("dependencies_v1")):
                 reply = self._counts("")
             case port.ReadJoined(name, _, True):
                 first = self.fence.job_id + 1
@@ -91,8 +92,8 @@ class Recorder:
                     [each for each in self._ended[name] if not isinstance(each, Exception)],
                     None,
                 )
-            case port.SetProgress(progress):
-                notes.reported.append(codec.decode("progress", progress))
+            case port.Execute(Operation("set_progress_v1", (*_, bytes(progress)))):
+                notes.reported.append(codec.decode("progress", progress.decode()))
             case port.BeginCompletion(result):
                 notes.completed, notes.result = True, codec.decode("result", result or "null")
             case port.Acquire() if request.name not in self._held:

@@ -83,7 +83,7 @@ class StandInJob(Job, Notes):
         block.callback(running_job.reset, running_job.set(self))
         make_home(self, home := _here())
         if isinstance(home, asyncio.Task):
-            from towpath.worker.liveness import escapes
+            from towpath.worker import escapes
 
             block.callback(escapes.contain_tasks(home.get_loop()))
         return self

@@ -1,1 +1,1 @@
-"""A worker. A job passes through exchange.py (claimed), runner.py (run) and back (handed in)."""
+"""A worker. A job passes through fetching/, runner.py with its executors/, and completer.py."""

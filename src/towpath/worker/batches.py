@@ -5,7 +5,6 @@ Each run keeps its own task, middleware, lease and outcome. Only the call is sha
 
 import asyncio
 import contextvars
-import logging
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,10 +17,9 @@ from towpath.handler.registry import Handler
 from towpath.handler.run import Context, Run
 from towpath.runtime.blocking import promise
 from towpath.runtime.clock import monotonic
+from towpath.runtime.reporting import log
 from towpath.runtime.threads import Ending
 from towpath.worker.executors.calling import Executor, batch_variables
-
-log = logging.getLogger("towpath")
 
 _REFILL = 0.25  # for a claim to fill the slots that a batch has freed
 
@@ -101,7 +99,7 @@ class Gathering:
         is_full = len(self._waiting) >= min(self._size, context.settings.concurrency)
         if self._expected is not None:
             is_full = not self._expected
-        if is_full or context.stopping.is_set() or next(iter(self._waiting)).run.on_trial:
+        if is_full or context.stopping.is_set() or next(iter(self._waiting)).run.quarantined:
             self.start()
         elif self._timer is None:
             self._timer = context.loop.call_later(self._wait, self._on_timer)

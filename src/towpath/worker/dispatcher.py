@@ -1,16 +1,14 @@
 """Takes claimed runs from the reactor to the runner, on the handlers' loop."""
 
-import logging
 from collections.abc import Callable
 
 from towpath.handler.run import Context, Run
 from towpath.runtime import reporting
-from towpath.worker.liveness.heartbeat import Heartbeat
-from towpath.worker.liveness.trials import Trials
-from towpath.worker.liveness.watchdog import Watchdog
+from towpath.runtime.reporting import log
+from towpath.worker.heartbeat import Heartbeat
+from towpath.worker.quarantine import Quarantine
 from towpath.worker.runner import Runner
-
-log = logging.getLogger("towpath")
+from towpath.worker.watchdog import Watchdog
 
 
 class Dispatcher:
@@ -28,14 +26,14 @@ class Dispatcher:
         self._runner = runner
         self._abandoned_tasks: list[object] = []
         self._awaits_reports = False
-        self.trials = Trials(context, heartbeat, self._start, claim_in_flight)
+        self.quarantine = Quarantine(context, heartbeat, self._start, claim_in_flight)
         self.watchdog = Watchdog(context, self._loop_closed)
         self.cancel_heard = False  # while a claim was on its way, so perhaps for one of its jobs
 
     def may_claim(self) -> bool:
         if self._context.stopping.is_set() or not self._heartbeat.is_renewing:
             return False
-        return not (self.trials.in_session or self.watchdog.blocked or self._reports_lag())
+        return not (self.quarantine.blocks_claims or self.watchdog.blocked or self._reports_lag())
 
     def _reports_lag(self) -> bool:
         """Jobs wait for a log that is merely slower than they are, so that no line is lost."""
@@ -66,7 +64,7 @@ class Dispatcher:
         if self._context.stopping.is_set():
             for run in runs:
                 run.interrupt("shutdown")
-        self._start(self.trials.detain(runs))
+        self._start(self.quarantine.hold_back(runs))
 
     def _start(self, runs: list[Run]) -> None:
         if not self._context.on_loop(self._runner.start, runs):

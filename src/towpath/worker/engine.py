@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
@@ -14,17 +13,16 @@ from towpath.model.words import counted
 from towpath.runtime.blocking import promise
 from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import wait_for
+from towpath.runtime.reporting import log
 from towpath.storage.calls import work
 from towpath.storage.transport.listener import Listener
 from towpath.storage.transport.outage import Outage, once_admitted
-from towpath.worker.claiming import claimer
-from towpath.worker.claiming.exchange import Exchange
+from towpath.worker import heartbeat
 from towpath.worker.dispatcher import Dispatcher
-from towpath.worker.duties import Duties
-from towpath.worker.liveness import heartbeat
+from towpath.worker.fetching import fetcher
+from towpath.worker.fetching.exchange import Exchange
+from towpath.worker.maintenance import Maintenance
 from towpath.worker.runner import Runner
-
-log = logging.getLogger("towpath")
 
 _GRACE = 2  # for interrupted handlers to stop, and then again for the last words to the database
 
@@ -37,7 +35,7 @@ class Engine:
         self._outage = Outage()
         self._outage.on_fatal = lambda: context.stop(0)
         self._spec = context.spec()
-        self._duties = Duties(
+        self._maintenance = Maintenance(
             self._database,
             registry,
             context.policy,
@@ -47,21 +45,21 @@ class Engine:
         )
         self._exchange = Exchange(context)
         self._heartbeat = heartbeat.Heartbeat(context, self._outage, self._spec)
-        self.runner = Runner(context, self._exchange.outbox.add, child_setup)
+        self.runner = Runner(context, self._exchange.completer.add, child_setup)
         self._dispatcher = Dispatcher(
             context, self._heartbeat, self.runner, lambda: self._exchange.claim_in_flight
         )
-        self._claimer = claimer.Claimer(
-            context, self._outage, self._exchange, self._dispatcher, self._duties.backlog_found
+        self._fetcher = fetcher.Fetcher(
+            context, self._outage, self._exchange, self._dispatcher, self._maintenance.backlog_found
         )
-        self._listener = Listener(self._database, self._hinted, self._catch_up)
+        self._listener = Listener(self._database, self._notified, self._catch_up)
         self._stopping = context.stopping
         self.started: Future[None] = promise()
         self.gave_up: Future[None] = promise()  # it stops waiting for handlers that will not stop
 
     def is_ready(self) -> bool:
         """Running, in touch with the database, and not shutting down."""
-        failing = map(self._outage.is_failing, (claimer.NAME, heartbeat.NAME))
+        failing = map(self._outage.is_failing, (fetcher.NAME, heartbeat.NAME))
         return self.started.done() and not self._stopping.is_set() and not any(failing)
 
     def is_stuck(self) -> bool:
@@ -78,15 +76,15 @@ class Engine:
         # What renews leases and records outcomes goes last.
         async with self._running(self._heartbeat.renew(), self._heartbeat.watch()):
             parts = (
-                self._claimer,
+                self._fetcher,
                 self._listener,
-                self._dispatcher.trials,
+                self._dispatcher.quarantine,
                 self._dispatcher.watchdog,
             )
             stays = self._context.stays.run(self._context.settings.polling_interval)
-            helpers = self._claimer.hand_in_overflow(), self._poll_for_cancels(), stays
+            helpers = self._poll_for_cancels(), stays
             async with self._running(*(part.run() for part in parts), *helpers):
-                async with self._running(self._duties.run()):
+                async with self._running(self._maintenance.run()):
                     log.info("Worker %d is running: %s", self._context.worker_id, self._summary())
                     self.started.set_result(None)
                     await self._stopping.wait()
@@ -99,7 +97,7 @@ class Engine:
         log.info("Worker %d has stopped", self._context.worker_id)
 
     async def _register(self) -> None:
-        await self._duties.begin()
+        await self._maintenance.begin()
         register = work.register_worker(None, self._spec)
         self._context.worker_id = await self._database.execute(register)
 
@@ -122,7 +120,7 @@ class Engine:
 
     async def _drain(self) -> None:
         held = self._context.held
-        for run in self._dispatcher.trials.suspects:
+        for run in self._dispatcher.quarantine.candidates:
             run.interrupt("shutdown")
         self._context.on_loop(self.runner.start_batches)
         if running := sum(not run.outcome for run in held):
@@ -147,7 +145,7 @@ class Engine:
 
     async def _drained(self, deadline: Callable[[], float]) -> bool:
         while True:
-            self._context.settled.clear()
+            self._context.runs_closed.clear()
             now = monotonic()
             # With the database out of reach, an outcome is waited for only while its lease lasts.
             if not self._exchange.claim_in_flight and all(
@@ -156,32 +154,32 @@ class Engine:
                 return True
             if now >= deadline():
                 return False
-            await wait_for(self._context.settled, min(deadline() - now, 0.25))
+            await wait_for(self._context.runs_closed, min(deadline() - now, 0.25))
 
     def _is_beyond_recording(self, run: Run, now: float) -> bool:
         has_lapsed = self._outage.fatal is not None or self._heartbeat.lapses_at(run) < now
-        return has_lapsed and self._outage.is_failing(claimer.NAME)
+        return has_lapsed and self._outage.is_failing(fetcher.NAME)
 
-    def _hinted(self, kind: str, subject: str) -> None:
+    def _notified(self, kind: str, subject: str) -> None:
         queues = self._spec.queues
         if kind == "work" and (queues is None or subject in queues):
-            self._claimer.hint(subject)
-        elif kind == "lookout":
-            self._claimer.lookout.noticed(subject)
+            self._fetcher.notify(subject)
+        elif kind == "idle":
+            self._fetcher.cooldown.announced(subject)
         elif kind == "cancel" and subject == str(self._context.worker_id):
             self._dispatcher.cancel_heard = self._exchange.claim_in_flight
             self._heartbeat.hurry()
         elif kind == "answer" and subject == str(self._context.worker_id):
-            self._context.stays.hint.set()
+            self._context.stays.notified.set()
         elif kind == "schedule":
-            self._duties.schedules_changed.set()
+            self._maintenance.schedules_changed.set()
         elif kind == "sweep":
-            self._duties.sweep_begun.set()
+            self._maintenance.sweep_begun.set()
 
     def _catch_up(self) -> None:
-        self._claimer.hint(None)
-        self._context.stays.hint.set()
-        self._duties.schedules_changed.set()
+        self._fetcher.notify(None)
+        self._context.stays.notified.set()
+        self._maintenance.schedules_changed.set()
         self._heartbeat.hurry()
 
     async def _poll_for_cancels(self) -> None:

@@ -9,11 +9,10 @@ from towpath.handler.run import Run
 from towpath.handler.verdict import RELEASED, ChildError, encode_result, judge
 from towpath.model import tracebacks
 from towpath.model.backoff import default_backoff, retry_delay
+from towpath.runtime.reporting import log
 from towpath.storage.calls.wire import Fate, Outcome
 from towpath.worker import log_tail
 from towpath.worker.executors.errors import RaisedInChild
-
-log = logging.getLogger("towpath")
 
 
 def decide(run: Run, result: object, error: BaseException | None) -> Outcome:

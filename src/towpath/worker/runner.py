@@ -1,10 +1,9 @@
-"""Takes each run through its middleware to its executor, and hands it in."""
+"""Takes each run through its middleware to its executor, and then to the completer."""
 
 import asyncio
 import contextlib
 import contextvars
 import inspect
-import logging
 import sys
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -21,7 +20,7 @@ from towpath.handler.job import (
     running_job,
     watch_writes,
 )
-from towpath.handler.port import OpenTransactions
+from towpath.handler.port import Execute
 from towpath.handler.registry import Handler, hooks_behind
 from towpath.handler.run import Context, Run
 from towpath.handler.verdict import Closing, Refused, Unhandled
@@ -29,38 +28,38 @@ from towpath.model.exceptions import behind_frozen
 from towpath.runtime import reporting
 from towpath.runtime.blocking import result_of
 from towpath.runtime.clock import monotonic
+from towpath.runtime.reporting import log
 from towpath.runtime.threads import unwrap
 from towpath.storage.calls import work
-from towpath.worker import log_tail, outcomes
+from towpath.storage.calls.journal import open_transactions
+from towpath.worker import escapes, forks, log_tail, outcomes
 from towpath.worker.batches import Gathering
 from towpath.worker.executors.calling import Executor
 from towpath.worker.executors.loop import Cancel, OnLoop
 from towpath.worker.executors.threads import InThread, is_off_loop
-from towpath.worker.liveness import escapes, forks
 
 if TYPE_CHECKING:
     from towpath.worker.executors.processes import InChild
 
-log = logging.getLogger("towpath")
 
 _FETCHES = 4  # bulky bodies on their way at once, each of which is copied a few times
 
 
 class Runner:
-    """Lives on the handlers' loop. Every run that it is given reaches `hand_in` exactly once, from
+    """Lives on the handlers' loop. Every run that it is given reaches `complete` exactly once, from
     any thread, and only when its handler has really stopped.
     """
 
     def __init__(
         self,
         context: Context,
-        hand_in: Callable[[Run], None],
+        complete: Callable[[Run], None],
         child_setup: Callable[[], Callable[[], object]] = lambda: tuple,
     ) -> None:
         self._child_setup = child_setup
         self._context = context
         self._registry = context.registry
-        self._hand_in = hand_in
+        self._complete = complete
         self._on_loop = OnLoop()
         self._in_thread = InThread(context.registry, context.loop)
         self._in_child: InChild | None = None
@@ -96,7 +95,7 @@ class Runner:
             gathering.watch(runs)
 
     def give_up(self, run: Run) -> None:
-        """Hands in a run whose task will never go on, as its loop has ended."""
+        """Completes a run whose task will never go on, as its loop has ended."""
         self._finish_when_stopped(run, None, asyncio.CancelledError(), has_heard=False)
 
     def start_batches(self) -> None:
@@ -149,7 +148,9 @@ class Runner:
         if not run.thread:
             run.stop = None
         if isinstance(error, asyncio.CancelledError) and not run.closing:
-            escapes.blame_exit(sys.exception())  # which may be why the loop is shutting down
+            escapes.fail_runs_that_exited(
+                sys.exception()
+            )  # which may be why the loop is shutting down
             # If the loop is shutting down, the worker hears of it in this same turn of the loop.
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
@@ -241,11 +242,12 @@ class Runner:
             run.interruption = None  # the handler had finished, so this is no hand-back
             run.outcome = outcomes.decide(run, None, problem)
         run.task = None
-        self._hand_in(run)
+        self._complete(run)
 
 
 async def _require_committed(run: Run) -> None:
-    if not run.closing and (still_open := await run.call(OpenTransactions(list(run.pledges)))):
+    asking = Execute(open_transactions(list(run.pledges)))
+    if not run.closing and (still_open := await run.call(asking)):
         refusal = Refused(
             f"The handler returned before the transaction of {run.pledges[still_open[0]]} had "
             "committed, so the job would complete without it. Commit before returning."

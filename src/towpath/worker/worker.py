@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import logging
 import multiprocessing
 import os
 import threading
@@ -17,13 +16,12 @@ from towpath.handler.run import Context, Run
 from towpath.model import checks
 from towpath.model.policy import Policy, WorkerSettings
 from towpath.runtime import reporting
-from towpath.runtime.blocking import is_blocking, pause, promise, result_of, running_loop
-from towpath.runtime.platform import start_thread
+from towpath.runtime.blocking import is_blocking, pause, promise, result_of
+from towpath.runtime.platform import running_loop, start_thread
+from towpath.runtime.reporting import log
 from towpath.storage.transport.handle import Handle
+from towpath.worker import escapes, forks
 from towpath.worker.engine import Engine
-from towpath.worker.liveness import escapes, forks
-
-log = logging.getLogger("towpath")
 
 
 class Worker:

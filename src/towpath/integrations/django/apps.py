@@ -23,7 +23,7 @@ class TowpathConfig(AppConfig):
     verbose_name = "towpath"
 
     def ready(self) -> None:
-        sandbox.note_real_databases()
+        sandbox.note_real_settings()
         # Before the project's own migrations, so that those can enqueue.
         pre_migrate.connect(_migrate, sender=self)
         post_migrate.connect(_flush, sender=self)
@@ -53,7 +53,7 @@ def _migrate(*, using: str, verbosity: int, stdout: TextIO | None = None, **_: A
         used = core_of(entry.queue).settings
         # Not the entry's own queue, whose connections would outlast the command.
         with Queue(schema=used.schema, password=used.password) as queue:
-            core_of(queue).redirect(database.FollowSettings(using))
+            core_of(queue).target.framework = database.FollowSettings(using)
             if queue.sync.migrate() and verbosity >= 1:
                 (stdout or sys.stdout).write(f'Migrated towpath\'s schema "{used.schema}".\n')
 

@@ -18,7 +18,7 @@ from towpath.api.queue import Queue
 from towpath.handler.job import Job
 from towpath.handler.registry import is_async
 from towpath.integrations.django import sandbox, transactions
-from towpath.runtime.blocking import running_loop
+from towpath.runtime.platform import running_loop
 from towpath.runtime.threads import thread_cleanups, thread_setups
 from towpath.runtime.threads import unwrap as unwrap_ending
 

@@ -9,7 +9,7 @@ from psycopg.conninfo import make_conninfo
 
 from towpath.errors import ConfigurationError
 from towpath.integrations.django import sandbox
-from towpath.storage.transport.database import Settings
+from towpath.storage.locate.settings import Address, Settings
 
 
 def require_postgresql(alias: str) -> None:
@@ -51,7 +51,7 @@ class _DjangosUrl:
 
 
 class FollowSettings:
-    """A route to wherever the settings point. A test runner renames the database after tasks have
+    """Connects wherever DATABASES points. A test runner renames the database after tasks have
     been imported, and a queue that kept the old name would put tests' jobs in the real one.
     """
 
@@ -63,8 +63,11 @@ class FollowSettings:
         sandbox.note_use(self._alias)
         current, refusal = sandbox.address(self._alias), sandbox.refusal(self._alias)
         # A database that is named outright holds until Django's next moves.
-        named = settings.url and self._named_at.setdefault(settings.url, current) == current
+        named = (
+            settings.address.url and self._named_at.setdefault(settings.address, current) == current
+        )
         if named and not refusal:
             return settings
         role = connections.settings.get(self._alias, {}).get("OPTIONS", {}).get("assume_role")
-        return replace(settings, url=_DjangosUrl(self._alias, current, refusal), role=role or None)
+        address = Address(_DjangosUrl(self._alias, current, refusal))
+        return replace(settings, address=address, role=role or None)

@@ -108,7 +108,7 @@ def _make(alias: str, options: dict[str, Any]) -> Entry:
     core = core_of(entry.queue)
     core.imports += (f"{APP}.discovery",)
     core.find_in_child = _for_child
-    core.redirect(database.FollowSettings(entry.database))
+    core.target.framework = database.FollowSettings(entry.database)
     core.find_enclosing = partial(transactions.find, entry.database)
     Cleanup(entry.queue)
     return entry

@@ -3,27 +3,34 @@
 Django guards and rolls back only its own connections, and a Queue has others.
 """
 
+import contextlib
 import functools
-import sys
+import unittest
 from typing import Any
 
+from django.conf import settings
+from django.core import mail
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+
+from towpath import under_test
 
 Address = tuple[object, ...]
 ADDRESS_KEYS = ("HOST", "PORT", "NAME")
 
 _real: dict[str, Address] = {}  # by alias, from before a test runner renames anything
+_real_hosts: list[str] = []  # ALLOWED_HOSTS, to which a test runner adds one
 _watched: set[str] = set()  # aliases of test databases that hold a queue
 _used: set[str] = set()  # those that a Queue has been asked about since they were last emptied
 
 
 def address(alias: str) -> Address:
-    settings = connections.settings.get(alias, {})
-    return tuple(settings.get(key) for key in ADDRESS_KEYS)
+    return tuple(connections.settings.get(alias, {}).get(key) for key in ADDRESS_KEYS)
 
 
-def note_real_databases() -> None:
+def note_real_settings() -> None:
+    if not _real:
+        _real_hosts.extend(settings.ALLOWED_HOSTS)
     for alias in connections:
         # A test that changes INSTALLED_APPS has the app made ready again.
         _real.setdefault(alias, address(alias))
@@ -35,17 +42,20 @@ def _is_blocked() -> bool:
 
 
 def _in_tests() -> bool:
-    """Between setup_test_environment() and its teardown. Not by `mail.outbox`, which a staging
-    site with the locmem backend has too.
+    """Between setup_test_environment() and its teardown, which add and remove `mail.outbox`. A
+    staging site with the locmem backend has that too, so a second sign is needed.
     """
-    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
+    return hasattr(mail, "outbox") and bool(
+        under_test.current()
+        or list(settings.ALLOWED_HOSTS).count("testserver") > _real_hosts.count("testserver")
+    )
 
 
 def is_test_database(alias: str) -> bool:
     if not _in_tests() or alias not in _real:
         return False
-    settings = connections.settings[alias]
-    return address(alias) != _real[alias] or settings["TEST"]["NAME"] == settings["NAME"]
+    database = connections.settings[alias]
+    return address(alias) != _real[alias] or database["TEST"]["NAME"] == database["NAME"]
 
 
 def refusal(alias: str) -> str | None:
@@ -87,28 +97,33 @@ def watch(alias: str) -> None:
 @functools.cache
 def _empty_after_each_test() -> None:
     """Django has no signal for the end of a test: a TestCase sends none, and a flush none with
-    `serialized_rollback` or `available_apps`. But every kind of test, pytest-django's too, ends in
-    this method, after its rollback or flush.
+    `serialized_rollback` or `available_apps`. So this wraps two public methods that end after the
+    rollback or the flush: calling a test, and its class's cleanups. pytest-django makes a class for
+    each test function, and calls only the second.
     """
     from django.test import SimpleTestCase, TestCase, TransactionTestCase
 
     patched: Any = SimpleTestCase
-    original = patched._post_teardown
+    run, clean_up = SimpleTestCase.__call__, vars(unittest.TestCase)["doClassCleanups"].__func__
 
-    def _post_teardown(test: SimpleTestCase) -> None:
-        original(test)
-        commits = isinstance(test, TransactionTestCase) and not isinstance(test, TestCase)
+    def empty_after(kind: type[SimpleTestCase]) -> None:
+        commits = issubclass(kind, TransactionTestCase) and not issubclass(kind, TestCase)
         for alias in list(_watched if commits else _used):
-            if alias in test.databases and is_test_database(alias):
+            if alias in kind.databases and is_test_database(alias):
                 _used.discard(alias)
                 # A new one, since a TestCase's own is in a transaction that will be rolled back.
-                connection = connections.create_connection(alias)
-                try:
+                with contextlib.closing(connections.create_connection(alias)) as connection:
                     empty(connection)
-                finally:
-                    connection.close()
 
-    patched._post_teardown = _post_teardown
+    def run_and_empty(test: SimpleTestCase, result: Any = None) -> None:
+        run(test, result)
+        empty_after(type(test))
+
+    def clean_up_and_empty(kind: type[SimpleTestCase]) -> None:
+        clean_up(kind)
+        empty_after(kind)
+
+    patched.__call__, patched.doClassCleanups = run_and_empty, classmethod(clean_up_and_empty)
 
 
 def empty(connection: BaseDatabaseWrapper) -> None:

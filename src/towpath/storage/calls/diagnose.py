@@ -130,9 +130,8 @@ class Signs(Struct):
 
 
 def job_facts(job_id: int) -> Operation[JobFacts]:
-    signature = "explain_v1(bigint, int)"
-    return query(signature, checks.job_id(job_id), COUNT_LIMIT, reply=reading(JobFacts))
+    return query("explain_v1", checks.job_id(job_id), COUNT_LIMIT, reply=reading(JobFacts))
 
 
 def signs() -> Operation[Signs]:
-    return query("doctor_v1(int, float8)", FLOOD, OLD_TRANSACTION, reply=reading(Signs))
+    return query("doctor_v1", FLOOD, OLD_TRANSACTION, reply=reading(Signs))

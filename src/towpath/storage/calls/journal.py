@@ -15,8 +15,6 @@ from towpath.storage.calls.wire import Fence, JobSpec
 Status = Literal["open", "ok", "failed", "timed_out"]
 Key = tuple[str, str, int]  # an entry's kind, name and occurrence
 
-_FENCE = "bigint, bigint, bigint"
-
 
 class Entry(Struct, array_like=True, eq=False, gc=False):
     """The nth call of a name. migrations/0003_journal.sql explains the fields."""
@@ -123,7 +121,7 @@ def record(records: list[Record]) -> Operation[list[Recorded]]:
         ]
 
     return operation(
-        "record_v1(json, json, text)",
+        "record_v1",
         msgspec.json.encode(runs),
         msgspec.json.encode(writes) if writes else None,
         "\x1e".join(values),
@@ -135,27 +133,26 @@ def record(records: list[Record]) -> Operation[list[Recorded]]:
 def read_values(job_id: int, keys: list[Key]) -> Operation[list[str]]:
     """Those of the first few entries."""
     wanted = msgspec.json.encode(keys)
-    return query("read_values_v1(bigint, json)", job_id, wanted, reply=reading(list[str]))
+    return query("read_values_v1", job_id, wanted, reply=reading(list[str]))
 
 
 def refuse_parked(fence: Fence, error: str) -> Operation[bool]:
-    """Returns False if the run has not been handed in yet."""
-    signature = "refuse_parked_v1(bigint, bigint, text)"
-    return query(signature, fence.job_id, fence.token, error, reply=reading(bool))
+    """Returns False if the run has not been reported by its worker yet."""
+    return query("refuse_parked_v1", fence.job_id, fence.token, error, reply=reading(bool))
 
 
 def before_pledge(fence: Fence, name: str, occurrence: int) -> Operation[tuple[bool, bool]]:
     """Whether a caller's transaction can see the run, and whether it has that step already."""
-    signature = f"before_pledge_v1({_FENCE}, text, int)"
-    return query(signature, *astuple(fence), name, occurrence, reply=decoder(tuple[bool, bool]))
+    return query(
+        "before_pledge_v1", *astuple(fence), name, occurrence, reply=decoder(tuple[bool, bool])
+    )
 
 
 def pledge_step(fence: Fence, write: Write, value: str) -> Operation[str]:
     """Stores the step when a caller's transaction commits. Returns that transaction's id."""
     write.run = 1
     entry = msgspec.json.encode([write])
-    signature = f"pledge_step_v1({_FENCE}, json, text)"
-    return operation(signature, *astuple(fence), entry, value, reply=reading(str))
+    return operation("pledge_step_v1", *astuple(fence), entry, value, reply=reading(str))
 
 
 def pledge_checkpoint(
@@ -166,7 +163,7 @@ def pledge_checkpoint(
         return transaction, produce.enqueued(bytes(added))
 
     return operation(
-        f"pledge_checkpoint_v1({_FENCE}, json, text, json, text, boolean, boolean)",
+        "pledge_checkpoint_v1",
         *astuple(fence),
         cursor,
         group,
@@ -177,4 +174,4 @@ def pledge_checkpoint(
 
 
 def open_transactions(ids: list[str]) -> Operation[list[str]]:
-    return query("open_transactions_v1(text[])", ids, reply=reading(list[str]))
+    return query("open_transactions_v1", ids, reply=reading(list[str]))

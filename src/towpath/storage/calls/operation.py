@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from towpath.storage.schema import script
+
 T = TypeVar("T")
 
 _LOCK_TIMEOUT = 2  # the default, in sql/protocol.sql
@@ -18,54 +20,51 @@ _decoder = functools.cache(msgspec.json.Decoder)
 
 @dataclass(frozen=True, slots=True)
 class Operation(Generic[T]):
-    signature: str  # of an entry point (sql/protocol.sql), as in "cancel_v1(bigint)"
+    name: str  # of an entry point (sql/protocol.sql), as in "cancel_v1"
     arguments: tuple[bytes | None, ...]
     decode: Callable[[bytes], T]
     repeatable: bool = False  # harmless to send again when its reply is lost
 
 
 def operation(
-    signature: str, *arguments: object, reply: Callable[[bytes], T], repeatable: bool = False
+    name: str, *arguments: object, reply: Callable[[bytes], T], repeatable: bool = False
 ) -> Operation[T]:
-    return Operation(signature, tuple(map(_as_text, arguments)), reply, repeatable)
+    return Operation(name, tuple(map(_as_text, arguments)), reply, repeatable)
 
 
-def query(signature: str, *arguments: object, reply: Callable[[bytes], T]) -> Operation[T]:
-    return operation(signature, *arguments, reply=reply, repeatable=True)
+def query(name: str, *arguments: object, reply: Callable[[bytes], T]) -> Operation[T]:
+    return operation(name, *arguments, reply=reply, repeatable=True)
 
 
-def as_procedure(schema: str, signature: str, within: float = math.inf) -> bytes:
+def as_procedure(schema: str, call: Operation[Any], within: float = math.inf) -> bytes:
     """The statement that makes the call in a transaction of its own.
 
     within: the longest that it may wait for a lock, in seconds.
     """
     lock_timeout = b"NULL" if within >= _LOCK_TIMEOUT else b"'%dms'" % max(within * 1000, 1)
-    return _procedure(schema, signature) % lock_timeout
+    return _procedure(schema, call.name, len(call.arguments)) % lock_timeout
 
 
 @functools.cache
-def _procedure(schema: str, signature: str) -> bytes:
-    name, types = _parts(signature)
-    marks = "".join(f", ${at}::{type}" for at, type in enumerate(types, 1))
+def _procedure(schema: str, name: str, count: int) -> bytes:
+    marks = "".join(f", ${at}" for at in range(1, count + 1))
     return f'CALL "{schema}"._call_{name}(%s{marks})'.encode()
 
 
-@functools.cache
-def as_function(schema: str, signature: str, placeholder: str) -> str:
+def as_function(schema: str, call: Operation[Any], placeholder: str) -> str:
     """The statement for a caller's own driver. All that goes in and out is text, which every driver
     can bind. In `placeholder`, {} stands for the argument's number.
     """
-    name, types = _parts(signature)
+    return _function(schema, call.name, len(call.arguments), placeholder)
+
+
+@functools.cache
+def _function(schema: str, name: str, count: int, placeholder: str) -> str:
     marks = (
         f"CAST(CAST({placeholder.format(at)} AS text) AS {type})"
-        for at, type in enumerate(types, 1)
+        for at, type in enumerate(script.entry_points()[name][:count], 1)
     )
     return f"""SELECT coalesce(CAST("{schema}"._{name}({", ".join(marks)}) AS text), 'null')"""
-
-
-def _parts(signature: str) -> tuple[str, list[str]]:
-    name, _, types = signature.removesuffix(")").partition("(")
-    return name, types.split(", ") if types else []
 
 
 def _as_text(value: object) -> bytes | None:
@@ -87,7 +86,12 @@ def _as_element(value: object) -> bytes:
 
 
 def decoder(kind: Any) -> Callable[[bytes], Any]:
-    return _decoder(kind).decode
+    """It can be pickled, so that a child process can hand its operations to the worker."""
+    return functools.partial(_decode, kind)
+
+
+def _decode(kind: Any, reply: bytes) -> Any:
+    return _decoder(kind).decode(reply)
 
 
 def reading(kind: type[T]) -> Callable[[bytes], T]:

@@ -138,15 +138,12 @@ def enqueued(reply: bytes) -> list[Enqueued]:
 
 def enqueue(specs: list[JobSpec]) -> Operation[list[Enqueued]]:
     name = "enqueue_after_v1" if any_dependent(specs) else "enqueue_v2"
-    return operation(f"{name}(json, text, boolean)", *batch(specs), reply=enqueued)
+    return operation(name, *batch(specs), reply=enqueued)
 
 
-def checkpoint(fence: Fence, cursor: str, specs: list[JobSpec]) -> Operation[list[Enqueued]]:
-    name = "checkpoint_after_v1" if any_dependent(specs) else "checkpoint_v2"
-    return operation(
-        f"{name}(bigint, bigint, bigint, json, json, text, boolean)",
-        *astuple(fence),
-        cursor,
-        *batch(specs),
-        reply=enqueued,
-    )
+def checkpoint(
+    fence: Fence, cursor: str, specs: list[JobSpec], group: str | None = None
+) -> Operation[list[Enqueued]]:
+    """With a `group`, the jobs are one page of that join's children."""
+    jobs = *batch(specs), any_dependent(specs)
+    return operation("checkpoint_v3", *astuple(fence), cursor, group, *jobs, reply=enqueued)

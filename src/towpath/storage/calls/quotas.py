@@ -87,7 +87,7 @@ def spend(items: list[Request | Correction]) -> Operation[list[Answer]]:
         return [next(given) if isinstance(item, Request) else Answer() for item in items]
 
     return operation(
-        "spend_v1(text[], json, json, json, jsonb, jsonb)",
+        "spend_v1",
         sorted(names),
         _encode(
             [{"quota": q, "unit": u, **stored_limits(UNSET, r)} for (q, u), r in limits.items()]
@@ -109,7 +109,7 @@ def _described(request: Request, amounts: Amounts) -> dict[str, object]:
 
 def set_quota(name: str, rates: Mapping[str, Rate | None]) -> Operation[bool]:
     return operation(
-        "set_quota_v1(text, jsonb)",
+        "set_quota_v1",
         checks.name("A quota's name", name),
         {unit: stored_limits(UNSET, rate) for unit, rate in rates.items()},
         reply=reading(bool),
@@ -118,14 +118,13 @@ def set_quota(name: str, rates: Mapping[str, Rate | None]) -> Operation[bool]:
 
 
 def get_quotas(limit: int, after: str | None) -> Operation[Page[QuotaInfo]]:
-    return read.listing(
-        "get_quotas_v1(jsonb, int)", limit=limit, after=after, item=reading(QuotaInfo)
-    )
+    return read.listing("get_quotas_v1", limit=limit, after=after, item=reading(QuotaInfo))
 
 
 def wait_for_leases(requests: list[LeaseRequest]) -> Operation[list[bool]]:
     described = [
         {**asdict(each.fence), "name": each.name, "limit": each.limit} for each in requests
     ]
-    signature = "wait_for_leases_v1(json)"
-    return operation(signature, _encode(described), reply=reading(list[bool]), repeatable=True)
+    return operation(
+        "wait_for_leases_v1", _encode(described), reply=reading(list[bool]), repeatable=True
+    )

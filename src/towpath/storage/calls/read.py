@@ -11,9 +11,10 @@ import msgspec
 
 from towpath.errors import InvalidInput
 from towpath.model import checks, codec, filters
-from towpath.model.figures import Branch, BriefLane, BusyWorker, ErrorGroup
+from towpath.model.figures import Branch
 from towpath.model.records import (
     Activity,
+    DlqGroup,
     JobInfo,
     LaneInfo,
     LeaseInfo,
@@ -42,7 +43,7 @@ class _Listing(msgspec.Struct):
 
 
 def listing(
-    signature: str, *arguments: object, limit: int, after: str | None, item: Callable[[bytes], T]
+    name: str, *arguments: object, limit: int, after: str | None, item: Callable[[bytes], T]
 ) -> Operation[Page[T]]:
     """The entry point's last two arguments are the key to go on from and the limit."""
 
@@ -52,7 +53,7 @@ def listing(
         return Page((item(bytes(raw)) for raw in found.items), key)
 
     limit = checks.integer("limit", limit, 1, PAGE_LIMIT)
-    return query(signature, *arguments, _key(after), limit, reply=page)
+    return query(name, *arguments, _key(after), limit, reply=page)
 
 
 def _key(after: object) -> bytes | None:
@@ -77,19 +78,19 @@ def job_info(reply: bytes) -> JobInfo:
 
 
 def now() -> Operation[datetime]:
-    return query("now_v1()", reply=reading(datetime))
+    return query("now_v1", reply=reading(datetime))
 
 
 def get_job(job_id: int) -> Operation[JobInfo | None]:
     return query(
-        "get_job_v1(bigint)",
+        "get_job_v1",
         checks.job_id(job_id),
         reply=lambda reply: None if reply == b"null" else job_info(reply),
     )
 
 
 def history(job_id: int) -> Operation[list[RunInfo]]:
-    return query("history_v1(bigint)", checks.job_id(job_id), reply=reading(list[RunInfo]))
+    return query("history_v1", checks.job_id(job_id), reply=reading(list[RunInfo]))
 
 
 def job_with_history(job_id: int) -> Operation[tuple[JobInfo, list[RunInfo]] | None]:
@@ -97,7 +98,7 @@ def job_with_history(job_id: int) -> Operation[tuple[JobInfo, list[RunInfo]] | N
         found = decoder(tuple[msgspec.Raw, list[RunInfo]] | None)(reply)
         return found and (job_info(bytes(found[0])), found[1])
 
-    return query("job_with_history_v1(bigint)", job_id, reply=decode)
+    return query("job_with_history_v1", job_id, reply=decode)
 
 
 def get_jobs(
@@ -116,126 +117,99 @@ def get_dlq(
 def _jobs(
     name: str, only: filters.Stored, limit: int, after: str | None, brief: bool
 ) -> Operation[Page[JobInfo]]:
-    signature = f"{name}(jsonb, boolean, jsonb, int)"
+    name = f"{name}"
     item = reading(JobInfo) if brief else job_info
-    return listing(signature, only, brief, limit=limit, after=after, item=item)
+    return listing(name, only, brief, limit=limit, after=after, item=item)
 
 
 def get_briefly(ids: list[int]) -> Operation[list[JobInfo]]:
-    return query("get_briefly_v1(bigint[])", ids, reply=reading(list[JobInfo]))
+    return query("get_briefly_v1", ids, reply=reading(list[JobInfo]))
 
 
 def family_tree(job_id: int, each: int, most: int) -> Operation[list[Branch]]:
-    signature = "family_tree_v1(bigint, int, int)"
-    return query(signature, checks.job_id(job_id), each, most, reply=reading(list[Branch]))
+    return query("family_tree_v1", checks.job_id(job_id), each, most, reply=reading(list[Branch]))
 
 
 def find_jobs(only: filters.Stored, before: int | None, effort: int) -> Operation[Found]:
     """The matches among about `effort` jobs."""
-    return query("find_jobs_v1(jsonb, bigint, int)", only, before, effort, reply=reading(Found))
+    return query("find_jobs_v1", only, before, effort, reply=reading(Found))
 
 
-def dlq_groups(queue: str | None, window: int, limit: int) -> Operation[list[ErrorGroup]]:
+def dlq_groups(queue: str | None, window: int, limit: int) -> Operation[list[DlqGroup]]:
     return query(
-        "dlq_groups_v1(text, int, int)",
+        "dlq_groups_v1",
         checks.optional_name("queue", queue),
         window,
         limit,
-        reply=reading(list[ErrorGroup]),
+        reply=reading(list[DlqGroup]),
     )
 
 
 def stats(queue: str | None) -> Operation[Stats]:
-    return query("stats_v1(text)", checks.optional_name("queue", queue), reply=reading(Stats))
+    return query("stats_v1", checks.optional_name("queue", queue), reply=reading(Stats))
 
 
 def activity(queue: str | None, span: float) -> Operation[Activity]:
     queue = checks.optional_name("queue", queue)
-    return query("activity_v1(text, float8)", queue, span, reply=reading(Activity))
+    return query("activity_v1", queue, span, reply=reading(Activity))
 
 
 def get_queues(limit: int, after: str | None) -> Operation[Page[QueueInfo]]:
-    signature = "get_queues_v1(jsonb, int)"
-    return listing(signature, limit=limit, after=after, item=reading(QueueInfo))
+    return listing("get_queues_v1", limit=limit, after=after, item=reading(QueueInfo))
 
 
 def get_lanes(
-    queue: str | None, prefix: str | None, limit: int, after: str | None
-) -> Operation[Page[LaneInfo]]:
-    return _lanes(LaneInfo, queue, prefix, None, limit, after)
-
-
-def get_lanes_briefly(
     queue: str | None, prefix: str | None, budget: int | None, limit: int, after: str | None
-) -> Operation[Page[BriefLane]]:
-    """Counts about `budget` waiting jobs in all, so that a flood does not slow it."""
-    return _lanes(BriefLane, queue, prefix, budget, limit, after)
-
-
-def _lanes(
-    kind: type[T],
-    queue: str | None,
-    prefix: str | None,
-    budget: int | None,
-    limit: int,
-    after: str | None,
-) -> Operation[Page[T]]:
+) -> Operation[Page[LaneInfo]]:
+    """With a budget it counts about that many waiting jobs in all, so a flood does not slow it."""
     return listing(
-        "get_lanes_v1(text, text, bigint, jsonb, int)",
+        "get_lanes_v1",
         checks.optional_name("queue", queue),
         checks.optional_name("prefix", prefix or None) or "",
         budget,
         limit=limit,
         after=after,
-        item=reading(kind),
+        item=reading(LaneInfo),
     )
 
 
 def find_lanes(
     queue: str | None, search: str, budget: int | None, limit: int, after: str | None
-) -> Operation[Page[BriefLane]]:
+) -> Operation[Page[LaneInfo]]:
     """Those whose key holds `search`, in any letter case."""
     only = filters.stored({"queue": queue, "search": search})
-    signature = "find_lanes_v1(jsonb, bigint, jsonb, int)"
-    return listing(signature, only, budget, limit=limit, after=after, item=reading(BriefLane))
+    return listing("find_lanes_v1", only, budget, limit=limit, after=after, item=reading(LaneInfo))
 
 
-def lanes_named(key: str) -> Operation[list[BriefLane]]:
+def lanes_named(key: str) -> Operation[list[LaneInfo]]:
     """The lane with this key in each queue that has one."""
-    return query("lanes_named_v1(text)", checks.name("lane", key), reply=reading(list[BriefLane]))
+    return query("lanes_named_v1", checks.name("lane", key), reply=reading(list[LaneInfo]))
 
 
 def lane_holders(queue: str, key: str, limit: int) -> Operation[list[JobInfo]]:
-    signature = "lane_holders_v1(text, text, int)"
-    return query(signature, queue, key, limit, reply=reading(list[JobInfo]))
+    return query("lane_holders_v1", queue, key, limit, reply=reading(list[JobInfo]))
 
 
-def longest_lanes(queue: str | None, budget: int, limit: int) -> Operation[list[BriefLane]]:
+def longest_lanes(queue: str | None, budget: int, limit: int) -> Operation[list[LaneInfo]]:
     queue = checks.optional_name("queue", queue)
-    signature = "longest_lanes_v1(text, bigint, int)"
-    return query(signature, queue, budget, limit, reply=reading(list[BriefLane]))
+    return query("longest_lanes_v1", queue, budget, limit, reply=reading(list[LaneInfo]))
 
 
-def get_workers(limit: int, after: str | None) -> Operation[Page[WorkerInfo]]:
-    signature = "get_workers_v1(jsonb, int)"
-    return listing(signature, limit=limit, after=after, item=reading(WorkerInfo))
-
-
-def get_busy_workers(limit: int, after: str | None) -> Operation[Page[BusyWorker]]:
-    """Those that are online come first, then those that crashed, then those that stopped."""
-    signature = "get_workers_v2(jsonb, int)"
-    return listing(signature, limit=limit, after=after, item=reading(BusyWorker))
+def get_workers(
+    limit: int, after: str | None, *, online_first: bool
+) -> Operation[Page[WorkerInfo]]:
+    """Newest first, or else those that are online, then those that crashed, then the stopped."""
+    item = reading(WorkerInfo)
+    return listing("get_workers_v3", online_first, limit=limit, after=after, item=item)
 
 
 def get_leases(limit: int, after: str | None) -> Operation[Page[LeaseInfo]]:
-    signature = "get_leases_v1(jsonb, int)"
-    return listing(signature, limit=limit, after=after, item=reading(LeaseInfo))
+    return listing("get_leases_v1", limit=limit, after=after, item=reading(LeaseInfo))
 
 
 def get_schedules(limit: int, after: str | None) -> Operation[Page[ScheduleInfo]]:
-    signature = "get_schedules_v2(jsonb, int)"
-    return listing(signature, limit=limit, after=after, item=reading(ScheduleInfo))
+    return listing("get_schedules_v2", limit=limit, after=after, item=reading(ScheduleInfo))
 
 
 def check() -> Operation[list[str]]:
-    return query("check_v1()", reply=reading(list[str]))
+    return query("check_v1", reply=reading(list[str]))

@@ -70,7 +70,7 @@ def set_schedules(
         for name, (spec, recurrence) in definitions.items()
     ]
     return operation(
-        "set_schedules_v1(json)", msgspec.json.encode(rows), reply=reading(bool), repeatable=True
+        "set_schedules_v1", msgspec.json.encode(rows), reply=reading(bool), repeatable=True
     )
 
 
@@ -81,21 +81,21 @@ def set_schedule(
 
 
 def unschedule(name: str) -> Operation[bool]:
-    return operation("unschedule_v1(text)", name, reply=reading(bool))
+    return operation("unschedule_v1", name, reply=reading(bool))
 
 
 def get_timing(name: str) -> Operation[Timing | None]:
-    return query("get_timing_v1(text)", name, reply=decoder(Timing | None))
+    return query("get_timing_v1", name, reply=decoder(Timing | None))
 
 
 def pause(name: str) -> Operation[bool]:
-    return operation("pause_schedule_v1(text)", name, reply=reading(bool))
+    return operation("pause_schedule_v1", name, reply=reading(bool))
 
 
 def resume(name: str, seen: Timing | None, next_at: datetime | None) -> Operation[bool | None]:
     """Replies with None if the schedule's timing is no longer the one that was seen."""
     return operation(
-        "resume_schedule_v1(text, json, timestamptz)",
+        "resume_schedule_v1",
         name,
         seen,
         next_at,
@@ -104,16 +104,16 @@ def resume(name: str, seen: Timing | None, next_at: datetime | None) -> Operatio
 
 
 def run(name: str) -> Operation[Enqueued]:
-    return operation("run_schedule_v1(text)", name, reply=reading(Enqueued))
+    return operation("run_schedule_v1", name, reply=reading(Enqueued))
 
 
 def missing(declared: list[str]) -> Operation[list[str]]:
-    return query("missing_schedules_v1(text[])", declared, reply=reading(list[str]))
+    return query("missing_schedules_v1", declared, reply=reading(list[str]))
 
 
 def claim(declared: list[str], passed: list[str], limit: int) -> Operation[DueSchedules]:
     return operation(
-        "claim_schedules_v1(text[], text[], int)",
+        "claim_schedules_v1",
         declared,
         passed,
         limit,
@@ -124,7 +124,7 @@ def claim(declared: list[str], passed: list[str], limit: int) -> Operation[DueSc
 
 def fire(firings: list[Firing]) -> Operation[list[Fired]]:
     return operation(
-        "fire_schedules_v1(json)",
+        "fire_schedules_v1",
         msgspec.json.encode(firings),
         reply=reading(list[Fired]),
         repeatable=True,

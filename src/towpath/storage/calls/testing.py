@@ -26,8 +26,8 @@ def as_if_alone(
     schema: str, call: Operation[Any], series: str = "", number: int | None = None
 ) -> Operation[Alone]:
     return operation(
-        "as_if_alone_v1(text, text[], text, int)",
-        as_function(schema, call.signature, "$1[{}]"),
+        "as_if_alone_v1",
+        as_function(schema, call, "$1[{}]"),
         list(call.arguments),
         series,
         number,
@@ -36,8 +36,8 @@ def as_if_alone(
 
 
 def foreign_job(queues: list[str] | None, age: float) -> Operation[int | None]:
-    return query("foreign_job_v1(text[], float8)", queues, age, reply=decoder(int | None))
+    return query("foreign_job_v1", queues, age, reply=decoder(int | None))
 
 
 def has_other_work(ids: list[int], skips_delays: bool) -> Operation[bool]:
-    return query("has_other_work_v1(bigint[], boolean)", ids, skips_delays, reply=reading(bool))
+    return query("has_other_work_v1", ids, skips_delays, reply=reading(bool))

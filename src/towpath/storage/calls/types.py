@@ -35,7 +35,7 @@ class Stretch(Struct):
 
 def measure(queue: str | None, since: datetime | None, before: int | None) -> Operation[Stretch]:
     return query(
-        "measure_types_v1(text, timestamptz, bigint, int)",
+        "measure_types_v1",
         checks.optional_name("queue", queue),
         None if since is None else checks.instant("since", since),
         before,

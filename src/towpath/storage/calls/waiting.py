@@ -12,4 +12,4 @@ class Found(msgspec.Struct):
 
 def ended_among(ids: list[int], regardless: list[bool]) -> Operation[Found]:
     """The jobs that have ended or do not exist, and those that are wanted `regardless`."""
-    return query("ended_among_v1(bigint[], boolean[])", ids, regardless, reply=reading(Found))
+    return query("ended_among_v1", ids, regardless, reply=reading(Found))

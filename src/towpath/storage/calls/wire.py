@@ -7,7 +7,7 @@ know.
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct
 
 from towpath.model.options import Stored
 from towpath.model.records import Status
@@ -83,16 +83,16 @@ class Outcome(Struct, omit_defaults=True, gc=False):
 
 
 # The database's answer to an outcome: the job's new status, or "refused" for a run that had lost
-# its lease, or "busy" to hand it in again.
+# its lease, or "busy" to send it again.
 Fate = str
 
 
-class Head(Struct, array_like=True, gc=False):
+class NextUp(Struct, array_like=True, gc=False):
     """What a queue has next."""
 
     queue: str
     rank: int | None  # of the best job that could start now
-    due_in: float | None  # until it needs a visit
+    due_in: float | None  # until a fetch should look at it again
 
 
 # A worker's floors, which it passes back without reading them; see sql/work/floors.sql.
@@ -101,16 +101,16 @@ Bookmark = dict[str, Raw]
 
 class Exchanged(Struct):
     refused: list[int] | None  # places, from 1, among the completed runs
-    fates: list[Fate] | None = field(name="verdicts")  # one for each of the other outcomes
+    fates: list[Fate] | None  # one for each of the other outcomes
     token: int | None
     jobs: list[Claimed] | None
     ranks: dict[str, list[int]] | None
     more: bool
     backlogs: list[str]  # queues whose many signals were left unread
     due_in: float | None
-    many_queues: bool  # too many to visit them all, so a worker should keep a rota
-    committing: bool  # jobs may be about to appear with no hint of their own
-    heads: list[Head] | None  # with a rota: of the queues that were named and have work
+    many_queues: bool  # too many to look at them all, so the worker should use a selector
+    committing: bool  # jobs may be about to appear with no notification of their own
+    upcoming: list[NextUp] | None  # with a selector: for the named queues that have work
 
 
 class Renewed(Struct):

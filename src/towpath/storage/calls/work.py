@@ -9,7 +9,7 @@ from towpath.storage.calls.wire import (
     Bookmark,
     Exchanged,
     Fence,
-    Head,
+    NextUp,
     Outcome,
     Renewed,
     WorkerSpec,
@@ -17,11 +17,11 @@ from towpath.storage.calls.wire import (
 
 
 def register_worker(worker_id: int | None, spec: WorkerSpec) -> Operation[int]:
-    return operation("register_worker_v2(bigint, json)", worker_id, spec, reply=reading(int))
+    return operation("register_worker_v2", worker_id, spec, reply=reading(int))
 
 
 def stop_worker(worker_id: int) -> Operation[bool]:
-    return operation("stop_worker_v1(bigint)", worker_id, reply=reading(bool), repeatable=True)
+    return operation("stop_worker_v1", worker_id, reply=reading(bool), repeatable=True)
 
 
 def exchange(
@@ -34,18 +34,17 @@ def exchange(
     others: list[Outcome],
     round: int = 0,
     bookmark: bytes | str | None = None,
-    by_rota: bool = False,
-    bar: int | None = None,
+    by_selector: bool = False,
+    cutoff: int | None = None,
 ) -> Operation[Exchanged]:
-    """With `by_rota`, `queues` is the worker's own choice, and no rank past `bar` is claimed."""
-    types = "bigint, text[], int, float8, bigint, json, json, jsonb"
+    """With `by_selector`, `queues` is the worker's own choice, and no rank past `cutoff` starts."""
     columns = {
         "ids": [run.id for run in completed],
         "tokens": [run.token for run in completed],
         "results": [run.result for run in completed],
     }
     return operation(
-        f"exchange_by_rota_v2({types}, bigint)" if by_rota else f"exchange_v2({types})",
+        "exchange_v2",
         worker_id,
         queues,
         want,
@@ -54,64 +53,66 @@ def exchange(
         columns if completed else None,
         msgspec.json.encode(others) if others else None,
         bookmark,
-        *([bar] if by_rota else []),
+        by_selector,
+        cutoff,
         reply=reading(Exchanged),
     )
 
 
-def poll(worker_id: int, queues: list[str] | None, bookmark: bytes | None) -> Operation[list[Head]]:
-    """The heads of all those queues that have work."""
-    signature = "poll_v1(bigint, text[], jsonb)"
-    return query(signature, worker_id, queues, bookmark, reply=reading(list[Head]))
+def poll(
+    worker_id: int, queues: list[str] | None, bookmark: bytes | None
+) -> Operation[list[NextUp]]:
+    """What is next in each of those queues that have work."""
+    return query("poll_v1", worker_id, queues, bookmark, reply=reading(list[NextUp]))
 
 
 def survey(bookmark: bytes | None, ranks: dict[str, list[int]]) -> Operation[Bookmark]:
     def decode(reply: bytes) -> Bookmark:
         return reading(Bookmark)(reading(str)(reply).encode())
 
-    return query("survey_v1(jsonb, jsonb)", bookmark, ranks, reply=decode)
+    return query("survey_v1", bookmark, ranks, reply=decode)
 
 
 def due_queues() -> Operation[list[str]]:
     """The queues in which jobs have come due or lanes have been signalled."""
-    return query("due_queues_v1()", reply=reading(list[str]))
+    return query("due_queues_v1", reply=reading(list[str]))
 
 
 def follow_clock() -> Operation[bool]:
     """Mends what a step back of the server's clock holds up. Returns whether more is left."""
-    return operation("follow_clock_v1()", reply=reading(bool), repeatable=True)
+    return operation("follow_clock_v1", reply=reading(bool), repeatable=True)
 
 
 def runs_of(worker_id: int) -> Operation[list[tuple[int, int]]]:
-    return query("runs_of_v1(bigint)", worker_id, reply=reading(list[tuple[int, int]]))
+    return query("runs_of_v1", worker_id, reply=reading(list[tuple[int, int]]))
 
 
 def has_work(queues: list[str] | None, lookahead: float) -> Operation[bool]:
-    return query("has_work_v1(text[], float8)", queues, lookahead, reply=reading(bool))
+    return query("has_work_v1", queues, lookahead, reply=reading(bool))
 
 
 def heartbeat(
-    worker_id: int, beat: int, ids: list[int], tokens: list[int], on_trial: list[int]
+    worker_id: int, beat: int, ids: list[int], tokens: list[int], quarantined: list[int]
 ) -> Operation[Renewed | None]:
     return operation(
-        "heartbeat_v2(bigint, bigint, bigint[], bigint[], bigint[])",
+        "heartbeat_v3",
         worker_id,
         beat,
         ids,
         tokens,
-        on_trial,
+        quarantined,
         reply=decoder(Renewed | None),
     )
 
 
 def body(job_id: int) -> Operation[tuple[str, str | None] | None]:
     """The payload and the cursor."""
-    return query("body_v1(bigint)", job_id, reply=decoder(tuple[str, str | None] | None))
+    return query("body_v1", job_id, reply=decoder(tuple[str, str | None] | None))
 
 
 def set_progress(fence: Fence, progress: str) -> Operation[bool]:
     return operation(
-        "set_progress_v1(bigint, bigint, bigint, json)",
+        "set_progress_v1",
         *astuple(fence),
         progress,
         reply=reading(bool),
@@ -121,7 +122,7 @@ def set_progress(fence: Fence, progress: str) -> Operation[bool]:
 
 def complete_at_commit(fence: Fence, result: str | None) -> Operation[bool]:
     return operation(
-        "complete_at_commit_v1(bigint, bigint, bigint, json)",
+        "complete_at_commit_v1",
         *astuple(fence),
         result,
         reply=reading(bool),
@@ -130,7 +131,7 @@ def complete_at_commit(fence: Fence, result: str | None) -> Operation[bool]:
 
 def acquire_lease(name: str, limit: int, ttl: float, fence: Fence | None) -> Operation[Acquired]:
     return operation(
-        "acquire_lease_v1(text, int, float8, bigint, bigint, bigint)",
+        "acquire_lease_v1",
         name,
         limit,
         ttl,
@@ -140,37 +141,35 @@ def acquire_lease(name: str, limit: int, ttl: float, fence: Fence | None) -> Ope
 
 
 def renew_lease(name: str, token: int, ttl: float) -> Operation[bool]:
-    signature = "renew_lease_v1(text, bigint, float8)"
-    return operation(signature, name, token, ttl, reply=reading(bool), repeatable=True)
+    return operation("renew_lease_v1", name, token, ttl, reply=reading(bool), repeatable=True)
 
 
 def cool_down(name: str, duration: float) -> Operation[bool]:
-    signature = "cool_down_v1(text, float8)"
-    return operation(signature, name, duration, reply=reading(bool), repeatable=True)
+    return operation("cool_down_v1", name, duration, reply=reading(bool), repeatable=True)
 
 
 def release_lease(name: str, token: int) -> Operation[bool]:
-    return operation("release_lease_v1(text, bigint)", name, token, reply=reading(bool))
+    return operation("release_lease_v1", name, token, reply=reading(bool))
 
 
 def probe(channel: str) -> Operation[bytes]:
     """Sends a notification, for a listener to learn whether any can reach it."""
-    return query("probe_v1(text)", channel, reply=bytes)
+    return query("probe_v1", channel, reply=bytes)
 
 
-def give_notice(worker_id: int, queues: list[str]) -> Operation[bool]:
-    """That this worker is their lookout. Returns whether any of them has use for one."""
-    return operation("give_notice_v1(bigint, text[])", worker_id, queues, reply=reading(bool))
+def announce_idle(worker_id: int, queues: list[str]) -> Operation[bool]:
+    """Asks other workers to let this one fetch first. Returns whether any queue needs that."""
+    return operation("announce_idle_v1", worker_id, queues, reply=reading(bool))
 
 
-def hint(queues: list[str]) -> Operation[bytes]:
-    return query("hint_v1(text[])", queues, reply=bytes)
+def notify_work(queues: list[str]) -> Operation[bytes]:
+    return query("notify_work_v1", queues, reply=bytes)
 
 
 def next_wait(queues: list[str] | None) -> Operation[tuple[int | None, bool]]:
     """The job that is due soonest of those that are not yet, and whether a limit is running."""
-    return query("next_wait_v1(text[])", queues, reply=decoder(tuple[int | None, bool]))
+    return query("next_wait_v1", queues, reply=decoder(tuple[int | None, bool]))
 
 
 def forget_limits() -> Operation[bool]:
-    return operation("forget_limits_v1()", reply=reading(bool))
+    return operation("forget_limits_v1", reply=reading(bool))

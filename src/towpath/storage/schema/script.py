@@ -18,7 +18,7 @@ from towpath.model import checks
 OLDEST_READER = 2
 OLDEST_WORKER = 3  # and whose workers do
 
-_ROLES = ("produce", "work", "waits", "quotas", "upkeep", "operate", "read")
+_ROLES = ("produce", "work", "waits", "quotas", "maintenance", "operate", "read")
 _FIRST = ("protocol.sql", "base.sql", "types.sql", "views.sql", "copies.sql")
 _LAST = ("tidy.sql", "plans.sql")
 
@@ -67,6 +67,17 @@ def _functions() -> str:
     return "\n".join(file.read_text("utf-8") for file in ordered)
 
 
+@functools.cache
+def entry_points() -> dict[str, list[str]]:
+    """The types of each entry point's arguments, as its function declares them."""
+    found = {}
+    for definition in _functions().split("CREATE OR REPLACE FUNCTION ")[1:]:
+        if marked := re.search(r"\nCALL _entry_point\('(\w+)'\)", definition):
+            parameters = definition.partition(")")[0]
+            found[marked[1]] = re.findall(r"[(,]\s*\w+ ([\w\[\]]+)", parameters)
+    return found
+
+
 def version() -> int:
     return len(_migrations())
 
@@ -102,13 +113,6 @@ def _routines_and_version() -> str:
     )
 
 
-def changes(schema: str, installed: int) -> str:
-    """From the version `installed`, where 0 is none, to this release's; and the commit."""
-    steps = [_read("before_migration.sql"), *_migrations()[installed:], _routines_and_version()]
-    script = "\n".join([*steps, "COMMIT;\n"])
-    return script.replace("@schema@", f'"{schema}"')
-
-
 def as_one_statement(schema: str, patience: float) -> str:
     """From whichever version is installed, inside someone else's transaction or in none.
 
@@ -128,4 +132,7 @@ def as_one_statement(schema: str, patience: float) -> str:
 
 
 def script(schema: str, installed: int = 0) -> str:
-    return f"{opening(check_name(schema))}\n{changes(schema, installed)}"
+    """The same steps as plain SQL for a person to read and run, from the version `installed`."""
+    steps = [_read("before_migration.sql"), *_migrations()[installed:], _routines_and_version()]
+    whole = "\n".join([opening(check_name(schema)), *steps, "COMMIT;\n"])
+    return whole.replace("@schema@", f'"{schema}"')

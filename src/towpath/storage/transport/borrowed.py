@@ -286,7 +286,7 @@ def runner(connection: object) -> Runner:
 
     async def run(schema: str, operation: Operation[T]) -> T:
         values = [None if value is None else value.decode() for value in operation.arguments]
-        reply = await send(schema, _Call(partial(as_function, schema, operation.signature), values))
+        reply = await send(schema, _Call(partial(as_function, schema, operation), values))
         return operation.decode(reply.encode() if isinstance(reply, str) else reply)
 
     return run

@@ -6,8 +6,8 @@ import math
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from towpath.errors import ConfigurationError, SchemaError, TowpathError
 from towpath.runtime.blocking import result_of
@@ -22,8 +22,9 @@ from towpath.storage.failures import (
     ReadOnly,
     Unreachable,
 )
-from towpath.storage.locate.location import EMBEDDED, Location, locate
+from towpath.storage.locate.location import EMBEDDED, Location
 from towpath.storage.locate.secrecy import HidingFrames
+from towpath.storage.locate.settings import Settings
 from towpath.storage.transport import migrate
 from towpath.storage.transport.connection import Connection
 from towpath.storage.transport.deadline import GRACE, Deadline, transfer_time
@@ -32,22 +33,6 @@ from towpath.storage.transport.pool import Pool, Pools
 T = TypeVar("T")
 
 _SHORTEST_CONNECT = 2
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    url: str | Callable[[], str] | None = field(repr=False)
-    schema: str
-    migrate: bool
-    pool_size: int
-    timeout: float
-    password: Callable[[], str] | None = field(default=None, repr=False)
-    role: str | None = None  # to act as, in place of the one that logs in
-    made_in: str | None = None  # the file that has made the Queue, which says what its project is
-
-    def locate(self) -> Location:
-        with HidingFrames():
-            return locate(self.url() if callable(self.url) else self.url, self.made_in)
 
 
 class Database:
@@ -64,6 +49,7 @@ class Database:
         self._migrated_at = 0.0
         self._location: Location | None = None
         self._last_connect = 0.0  # how long it took
+        self.coalescers: dict[object, Any] = {}  # see coalescer.py
         self._pools = Pools()
         self.shared = Pool(self._pools, self._connect_within, settings.pool_size)
         self._spare = Pool(self._pools, self._connect_within, 1)
@@ -82,22 +68,22 @@ class Database:
         self,
         operation: Operation[T],
         pool: Pool | None = None,
-        timeout: float | None = None,
+        timeout: float | Deadline | None = None,
         *,
         urgent: bool = False,
+        begun: Connection | None = None,
     ) -> T:
-        """Background work gives a `timeout` of its own, which is for each step.
+        """Makes the call in a transaction of its own.
 
-        Neither that nor what is `urgent` queues behind callers who fill the shared pool.
+        Args:
+            timeout: By default the queue's, for the whole call. Background work gives a number of
+                seconds instead, which each step of the call may take.
+            urgent: Like background work, it does not queue behind callers who fill the shared pool.
+            begun: A connection of the shared pool, on which a borrower has sent this very call.
         """
-        deadline = Deadline(timeout or self.settings.timeout, per_step=bool(timeout))
-        return operation.decode(await self._reply(operation, deadline, pool, urgent))
-
-    async def execute_by(
-        self, operation: Operation[T], deadline: Deadline, begun: Connection | None = None
-    ) -> T:
-        """begun: a connection of the shared pool, on which a borrower has begun this very call."""
-        return operation.decode(await self._reply(operation, deadline, begun=begun))
+        if not isinstance(timeout, Deadline):
+            timeout = Deadline(timeout or self.settings.timeout, per_step=bool(timeout))
+        return operation.decode(await self._reply(operation, timeout, pool, urgent, begun))
 
     @contextlib.contextmanager
     def own_pool(self, *, first: bool = False) -> Iterator[Pool]:
@@ -120,7 +106,7 @@ class Database:
 
     async def _connect_within(self, timeout: float) -> Connection:
         settings = self.settings
-        if self._location is None and not callable(settings.url):
+        if self._location is None and not callable(settings.address.url):
             # With no deadline, since this may have the embedded server to make.
             self._location = await asyncio.to_thread(settings.locate)
         deadline = Deadline(timeout)
@@ -144,7 +130,7 @@ class Database:
     async def _login(self, deadline: Deadline) -> Location:
         """What the application gives as a function is asked for each connection: tokens expire."""
         location = self._location
-        if location and not callable(self.settings.url) and not self.settings.password:
+        if location and not callable(self.settings.address.url) and not self.settings.password:
             return location
         asking = asyncio.ensure_future(asyncio.to_thread(self._ask, location))
         try:
@@ -157,7 +143,7 @@ class Database:
 
     def _ask(self, known: Location | None) -> Location:
         settings = self.settings
-        location = None if callable(settings.url) else known
+        location = None if callable(settings.address.url) else known
         try:
             self._location = location = location or settings.locate()
             if settings.password is None:
@@ -193,7 +179,10 @@ class Database:
         preparing = self._preparing
         if deadline and not deadline.per_step:
             await asyncio.wait([preparing], timeout=deadline.for_reply() + GRACE)
-            is_starting_server = self._location is None and self.settings.url in (None, EMBEDDED)
+            is_starting_server = self._location is None and self.settings.address.url in (
+                None,
+                EMBEDDED,
+            )
             if not (preparing.done() or self._migrating or is_starting_server):
                 raise NotSent(
                     f"Nothing was sent: the database gave no answer in {deadline.timeout:.3g} "
@@ -247,7 +236,7 @@ class Database:
 
         async def send(connection: Connection) -> bytes | None:
             schema = self.settings.schema
-            statement = as_procedure(schema, operation.signature, deadline.for_locks())
+            statement = as_procedure(schema, operation, deadline.for_locks())
             try:
                 if not connection.is_checked:
                     await migrate.check_copy(connection, schema, deadline.for_reply())

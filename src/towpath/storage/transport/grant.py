@@ -10,14 +10,13 @@ from towpath.errors import TowpathError
 from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import wait_for
+from towpath.runtime.reporting import log
 from towpath.storage.calls import work
 from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import Acquired, Fence
 from towpath.storage.transport.database import Database
 
 T = TypeVar("T")
-
-log = logging.getLogger("towpath")
 
 
 class Grant:

@@ -1,10 +1,10 @@
-"""A Database that opens on first use, and afresh after a close, a fork or a change of route."""
+"""A Database that opens on first use, and afresh after a close, a fork or a change of settings."""
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from towpath.errors import ConfigurationError, JobNotFound
@@ -14,25 +14,24 @@ from towpath.runtime.platform import Lock
 from towpath.storage.calls import produce
 from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import JobSpec
+from towpath.storage.locate.settings import Address, Settings, Target
 from towpath.storage.transport import borrowed, migrate
-from towpath.storage.transport.batcher import Batcher, can_share
-from towpath.storage.transport.database import Database, Settings
+from towpath.storage.transport.coalescer import Coalescer
+from towpath.storage.transport.database import Database
 from towpath.storage.transport.lent import Enclosing, Finder, LentDatabase, call_in_test
 from towpath.storage.transport.waiters import Waiters
 
 T = TypeVar("T")
 
-# Says where a queue connects: it is given the settings so far, and returns those to use. It is
-# asked before every call, so its answer can change.
-Route = Callable[[Settings], Settings]
-
-routes_for_all: list[Route] = []  # asked last, for every queue in this process
+_LARGEST_SHARED_PAYLOAD = 64 * 1024
 
 
 class _Opened:
     def __init__(self, settings: Settings) -> None:
         self.database = Database(settings)
-        self.batchers = {keyed: Batcher(self.database, keyed=keyed) for keyed in (False, True)}
+        # A job with a dedup key can wait for another's open transaction, so those go apart.
+        self.enqueues = Coalescer(self.database, produce.enqueue, lends=True)
+        self.keyed_enqueues = Coalescer(self.database, produce.enqueue, lends=True, may_wait=True)
         self.waiters = Waiters(self.database)
         _in_use.add(self)
 
@@ -54,8 +53,7 @@ class _InProcess:
 
 class Handle:
     def __init__(self, settings: Settings) -> None:
-        self._declared = settings
-        self._routes: list[Route] = []
+        self.target = Target(settings)
         self._by_pid: dict[int, _InProcess] = {}
         self._caller_migrates = False
         self.find_enclosing: Finder | None = None  # a framework's
@@ -73,30 +71,21 @@ class Handle:
 
     @property
     def settings(self) -> Settings:
-        settings = self._declared
-        for route in self._routes + routes_for_all:
-            settings = route(settings)
-        return settings
+        return self.target.resolve()
 
     @property
     def database(self) -> Database:
         return self.lent or self._opened().database
 
-    def redirect(self, route: Route) -> None:
-        self._routes.append(route)
-
-    def configure(self, url: str) -> None:
+    def configure(self, address: Address) -> None:
         opened = self._here.opened
-        if (
-            opened
-            and opened.database.prepared
-            and url not in (self._declared.url, self.settings.url)
-        ):
+        known = (self.target.configured.get("address"), self.settings.address)
+        if opened and opened.database.prepared and address not in known:
             raise ConfigurationError(
                 "This queue is already using a database. Call configure() before its first "
                 "use, or close() it first."
             )
-        self._declared = replace(self._declared, url=url)
+        self.target.configured = {"address": address}
 
     def close_idle(self) -> None:
         if opened := self._here.opened:
@@ -104,6 +93,11 @@ class Handle:
 
     async def enclosing(self) -> Enclosing | None:
         return await self.find_enclosing() if self.find_enclosing else None
+
+    async def application_transaction(self) -> object:
+        """The connection on which a framework has a transaction open that is not a test's."""
+        found = await self.enclosing()
+        return found.connection if found and not found.is_test else None
 
     async def joined(self, connection: object) -> object:
         """For a call that joins a transaction: the connection that it was given, or else one that
@@ -152,9 +146,10 @@ class Handle:
             await result_of(self.database.reactor.submit(self.database.prepare()))
 
     async def enqueue(self, specs: list[JobSpec], connection: object) -> list[Enqueued]:
-        if connection is None and len(specs) == 1 and can_share(specs[0]) and not self.lent:
-            batcher = self._opened().batchers["dedup_key" in specs[0].options]
-            return [await batcher.enqueue(specs[0])]
+        if connection is None and len(specs) == 1 and _can_share(specs[0]) and not self.lent:
+            opened, (spec,) = self._opened(), specs
+            shared = opened.keyed_enqueues if "dedup_key" in spec.options else opened.enqueues
+            return [await shared.call(spec, len(spec.payload))]
         return await self.call(produce.enqueue(specs), connection)
 
     async def wait(self, job_id: int, timeout: float) -> bytes:
@@ -192,3 +187,7 @@ class Handle:
             if here.opened is None:
                 here.opened = _Opened(settings)
             return here.opened
+
+
+def _can_share(spec: JobSpec) -> bool:
+    return len(spec.payload) <= _LARGEST_SHARED_PAYLOAD and "dependencies" not in spec.options

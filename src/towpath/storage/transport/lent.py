@@ -12,8 +12,9 @@ from towpath.runtime.blocking import run_blocking
 from towpath.storage import failures
 from towpath.storage.calls import testing
 from towpath.storage.calls.operation import Operation
+from towpath.storage.locate.settings import Settings
 from towpath.storage.transport import borrowed
-from towpath.storage.transport.database import Database, Settings
+from towpath.storage.transport.database import Database
 
 T = TypeVar("T")
 
@@ -87,13 +88,13 @@ class LentDatabase(Database):
             made = await self._try(pending[0])
             if made.standing is not None:
                 # Not a lease, whose block has ended too, and whose token would be another.
-                undone = [it for it in self._made[made.standing :] if "_lease_" not in it.signature]
+                undone = [it for it in self._made[made.standing :] if "_lease_" not in it.name]
                 del self._made[made.standing :]
                 pending = undone + pending
                 continue
             reply = _reply_of(made, self.settings.schema)
             self._made.append(done := pending.pop(0))
-            if done.signature.startswith("exchange"):
+            if done.name.startswith("exchange"):
                 await self._fetch("SAVEPOINT towpath_run", replies=False)
         return reply
 

@@ -1,19 +1,17 @@
-"""Hears the database's hints. They only make things prompt: polling is the guarantee."""
+"""Listens for notifications. They only cut latency: polling guarantees that no job is missed."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Callable
 
 from towpath.errors import TowpathError
 from towpath.runtime.reactor import wait_for
+from towpath.runtime.reporting import log
 from towpath.storage.calls import work
 from towpath.storage.failures import NoRoom, ReadOnly
 from towpath.storage.transport.connection import Connection
 from towpath.storage.transport.database import Database
 from towpath.storage.transport.pool import REFUSAL_LASTS
-
-log = logging.getLogger("towpath")
 
 _PING_INTERVAL = 10
 _TIMEOUT = 5
@@ -26,11 +24,14 @@ _DROP_IF_SILENT = b"SET idle_session_timeout = '60s'; SET tcp_user_timeout = '60
 
 class Listener:
     def __init__(
-        self, database: Database, on_hint: Callable[[str, str], None], on_listen: Callable[[], None]
+        self,
+        database: Database,
+        on_notification: Callable[[str, str], None],
+        on_listen: Callable[[], None],
     ) -> None:
-        """`on_listen` is called each time that listening begins, as hints may have been missed."""
+        """`on_listen` is called each time that listening begins, as some may have been missed."""
         self._database = database
-        self._on_hint = on_hint
+        self._on_notification = on_notification
         self._on_listen = on_listen
         self.listening = False
 
@@ -96,4 +97,4 @@ class Listener:
 
     def _pass_on(self, channel: str, payload: str) -> None:
         kind, _, subject = payload.partition(":")
-        self._on_hint(kind, subject)
+        self._on_notification(kind, subject)

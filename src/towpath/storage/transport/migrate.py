@@ -1,23 +1,18 @@
 """Checking the schema's version, and bringing it up to date."""
 
-import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from towpath.errors import SchemaError
-from towpath.runtime.clock import monotonic
+from towpath.runtime.reporting import log
 from towpath.storage import failures
-from towpath.storage.calls.operation import as_procedure
+from towpath.storage.calls.operation import as_procedure, query
 from towpath.storage.schema import script as schema
 from towpath.storage.transport.borrowed import Fetcher
 from towpath.storage.transport.connection import Connection
 
-log = logging.getLogger("towpath")
-
 _MIGRATION_TIMEOUT = 600
-_PAUSE = 2  # as long as a try may hold up the queue
 
 # Otherwise the statement of a process that was killed runs on, locks and all. Not every system can.
 _WATCH_CLIENT = b"""
@@ -25,7 +20,6 @@ DO $$ BEGIN
     SET LOCAL client_connection_check_interval = '1s';
 EXCEPTION WHEN invalid_parameter_value THEN
 END $$;
-SAVEPOINT unchanged;
 """
 
 
@@ -64,7 +58,9 @@ async def refuse_newer(connection: Connection, name: str, timeout: float) -> Non
 
 async def check_copy(connection: Connection, name: str, timeout: float) -> None:
     """A new connection may lead to another copy of the database than the last one did."""
-    await connection.fetch(as_procedure(name, "check_copy_v1()"), (), timeout=timeout)
+    await connection.fetch(
+        as_procedure(name, query("check_copy_v1", reply=bytes)), (), timeout=timeout
+    )
     connection.is_checked = True
 
 
@@ -94,7 +90,11 @@ async def migrate(connection: Connection, name: str, timeout: float, *, is_asked
             return False
         if not is_asked and 0 < installed.version < schema.OLDEST_WORKER:
             await _refuse_if_in_use(connection, name, installed.version, timeout)
-        await _apply(connection, schema.changes(name, installed.version).encode(), timeout)
+        await connection.fetch(_WATCH_CLIENT, timeout=timeout)
+        statement = schema.as_one_statement(name, timeout)
+        await connection.fetch(
+            f"{statement}; COMMIT".encode(), timeout=_MIGRATION_TIMEOUT + timeout
+        )
     except BaseException:
         connection.close()  # which rolls back
         raise
@@ -120,20 +120,3 @@ async def _refuse_if_in_use(
             "needs, so nothing was changed. Stop them and run `towpath migrate`, or use their "
             "release here."
         )
-
-
-async def _apply(connection: Connection, changes: bytes, timeout: float) -> None:
-    """While a try waits for a table, so does the whole queue. Between tries this keeps the right to
-    migrate and nothing else, so that other processes cannot fill the pause with tries of their own.
-    """
-    give_up_at = monotonic() + timeout
-    await connection.fetch(_WATCH_CLIENT, timeout=timeout)
-    while True:
-        try:
-            await connection.fetch(changes, timeout=_MIGRATION_TIMEOUT)
-            return
-        except failures.Contended:
-            await connection.fetch(b"ROLLBACK TO unchanged", timeout=timeout)
-            await asyncio.sleep(_PAUSE)
-            if monotonic() >= give_up_at:
-                raise

@@ -1,12 +1,12 @@
 """Keeping background work going through failures, and saying so once."""
 
 import asyncio
-import logging
 import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from towpath.errors import ConfigurationError, DatabaseUnavailable, SchemaError, TowpathError
+from towpath.runtime.reporting import log
 from towpath.storage.failures import (
     ConnectionLost,
     Contended,
@@ -18,9 +18,8 @@ from towpath.storage.failures import (
 
 T = TypeVar("T")
 
-log = logging.getLogger("towpath")
 
-DUTY_TIMEOUT = 10  # the longest that a silent socket holds up a duty
+MAINTENANCE_TIMEOUT = 10  # the longest that a silent socket holds up maintenance
 _LONGEST_BACKOFF = 2
 _SHARED = (DatabaseUnavailable, ConfigurationError, SchemaError)  # all parts meet these alike
 

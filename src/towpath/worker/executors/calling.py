@@ -26,7 +26,7 @@ from towpath.model import checks
 from towpath.model.tracebacks import real_errors
 from towpath.runtime.blocking import run_blocking
 from towpath.runtime.threads import Ending
-from towpath.worker.liveness import forks
+from towpath.worker import forks
 
 
 class Executor(Protocol):

@@ -24,11 +24,11 @@ from towpath.handler.registry import Hook, hooks_behind
 from towpath.handler.verdict import encode_result
 from towpath.runtime.threads import Ending
 from towpath.storage.calls.wire import Claimed, Fence
+from towpath.worker import escapes, forks
 from towpath.worker.executors import calling, output, relay
 from towpath.worker.executors.calling import attempt
 from towpath.worker.executors.errors import Packed
 from towpath.worker.executors.link import DRAIN, INTERRUPT, Line, Parent, Reply
-from towpath.worker.liveness import escapes, forks
 
 _PR_SET_PDEATHSIG = 1
 

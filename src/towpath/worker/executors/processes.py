@@ -31,13 +31,12 @@ from towpath.model.policy import WorkerSettings
 from towpath.runtime.blocking import run_blocking
 from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import DaemonThreads, Ending
-from towpath.worker import log_tail
+from towpath.worker import forks, log_tail
 from towpath.worker.executors import calling, output, relay
 from towpath.worker.executors import child as protocol
 from towpath.worker.executors.errors import Packed
 from towpath.worker.executors.link import DRAIN, Asked, Reply
 from towpath.worker.executors.threads import InThread
-from towpath.worker.liveness import forks
 
 _LOOK_INTERVAL = 0.25
 _EXIT_GRACE = 2  # for a child's exit hooks

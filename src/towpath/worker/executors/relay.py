@@ -34,6 +34,7 @@ def deliver(relayed: Relayed) -> None:
     record = relayed.record
     logger: logging.Logger | None = logging.getLogger(record.name)
     assert logger
+    log_tail.tap(logger)
     if not relayed.tracked:
         logger.handle(record)
     elif not logger.disabled and logger.filter(record):

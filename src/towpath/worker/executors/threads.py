@@ -8,7 +8,7 @@ from functools import partial
 
 from towpath.handler.job import Job
 from towpath.handler.registry import Handler, Hook, Registry
-from towpath.runtime.threads import DaemonThreads, Ending, Waker
+from towpath.runtime.threads import DaemonThreads, Ending
 from towpath.worker.executors import calling, loop
 
 
@@ -22,7 +22,6 @@ class InThread:
         self._registry = registry
         self._loop = event_loop
         self._threads = DaemonThreads("towpath-handler")
-        self._waker = Waker(event_loop)
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -53,8 +52,7 @@ class InThread:
         thread = self._threads.submit(variables.run, calling.in_middleware, hooks, jobs, call)
         for place, run in enumerate(calling.runs_of(jobs)):
             run.thread = thread, place
-        await self._waker.when_done(thread)
-        return thread.result()
+        return await asyncio.wrap_future(thread)
 
     def _call(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
         if not handler.batching:

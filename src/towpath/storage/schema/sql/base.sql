@@ -1,5 +1,5 @@
 -- The small pieces that every topic uses. Names that begin with an underscore are private, like the
--- tables. docs/explanation/architecture.md lists the tables, and has a glossary.
+-- tables. docs/explanation/tables.md shows the tables, and architecture.md beside it has a glossary.
 --
 -- Two habits recur in all of these files. `LATERAL (... LIMIT 1)` looks rows up one by one through
 -- an index, whatever the statistics say. `OFFSET 0` keeps the planner from merging a subquery into
@@ -76,7 +76,10 @@ LANGUAGE sql AS $$ SELECT _token_at(nextval('tick')) + floor(random() * 65536)::
 CREATE OR REPLACE FUNCTION _has_expired(_job job, _now timestamptz) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT _job.expires_at <= _now AND _job.runs = coalesce(_job.queued_runs, 0) $$;
 
--- A hint only: workers also poll.
+CREATE OR REPLACE FUNCTION _now() RETURNS timestamptz LANGUAGE sql AS $$ SELECT clock_timestamp() $$;
+CALL _entry_point('now_v1');
+
+-- A notification only saves time: workers also poll.
 CREATE OR REPLACE FUNCTION _notify(_kind text, _subject text) RETURNS void LANGUAGE sql AS $$
     SELECT CASE WHEN _may_notify() THEN pg_notify(current_schema(), _kind || ':' || _subject) END
 $$;

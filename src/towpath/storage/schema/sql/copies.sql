@@ -62,3 +62,4 @@ BEGIN
     PERFORM _mend_sequences();
     RETURN true;
 END $$;
+CALL _entry_point('check_copy_v1');

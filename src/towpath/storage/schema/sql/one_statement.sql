@@ -26,7 +26,8 @@ BEGIN
     SET LOCAL client_min_messages = warning;
     SET LOCAL enable_nestloop = off;  -- script.py says why
     SET LOCAL jit = off;
-    -- While a try waits for a table, so does the whole queue. So it lets go soon, and pauses.
+    -- While a try waits for a table, so does the whole queue. So it lets go soon, and pauses. It
+    -- keeps the right to migrate meanwhile, so that other processes cannot fill the pause with their own tries.
     SET LOCAL lock_timeout = '300ms';
     EXECUTE {before};
     _give_up_at := clock_timestamp() + make_interval(secs => {patience});

@@ -1,24 +1,32 @@
--- How clients call in. Each role's entry_points.sql lists its calls, and nothing else is called.
+-- How clients call in. A function is open to them only if `CALL _entry_point(...)` follows it.
 --
 -- A released entry point never changes its arguments or the meaning of its reply, though it may gain
--- optional arguments, and the reply fields. For any other change, replace it with the next version. A
--- process of an earlier release then goes on for as long as it calls none of those that are gone.
+-- optional arguments, and the reply fields. For any other change, give it the next version. A process of
+-- an earlier release then goes on for as long as it calls none of the versions that are gone.
 
--- Defines two routines that reply with _expression as JSON, under the caller's own rights:
---   the function _NAME, for use inside a caller's transaction;
---   the procedure _call_NAME, which is a transaction of its own, in one round trip and with no
---   session state. It commits before the reply is sent, so a frozen client holds no lock. On the
---   way in, _reply may hold a lock timeout, from a client whose deadline is nearer than the default.
-CREATE OR REPLACE PROCEDURE _define_entry_point(_name text, _parameters text, _expression text)
-LANGUAGE plpgsql AS $define$
+-- Given 'cancel_v1', wraps the function _cancel in two routines that take the same arguments and reply
+-- with JSON. They run with the caller's own rights.
+--   The function _cancel_v1 is for use inside a caller's transaction.
+--   The procedure _call_cancel_v1 is a transaction of its own, in one round trip and with no session
+--   state. It commits before the reply is sent, so a frozen client holds no lock. On the way in, _reply
+--   may hold a lock timeout, from a client whose deadline is nearer than the default.
+CREATE OR REPLACE PROCEDURE _entry_point(_name text) LANGUAGE plpgsql AS $define$
+DECLARE
+    _function text := '_' || regexp_replace(_name, '_v[0-9]+$', '');
+    _parameters text;
+    _arguments text;
 BEGIN
+    -- An earlier release's function of the same name is older than this transaction, and is dropped later.
+    SELECT pg_get_function_arguments(oid), array_to_string(proargnames, ', ') INTO STRICT _parameters, _arguments
+    FROM pg_proc WHERE proname = _function::name AND age(xmin) <= 0
+                   AND pronamespace = quote_ident(current_schema())::regnamespace;
     EXECUTE format($function$
         CREATE OR REPLACE FUNCTION _%s(%s) RETURNS json
         LANGUAGE plpgsql SET search_path FROM CURRENT AS $body$
         BEGIN
-            RETURN to_json(%s);
+            RETURN to_json(%s(%s));
         END $body$
-    $function$, _name, _parameters, _expression);
+    $function$, _name, _parameters, _function, _arguments);
     EXECUTE format($procedure$
         CREATE OR REPLACE PROCEDURE _call_%1$s(%2$s) LANGUAGE plpgsql AS $body$
         BEGIN
@@ -32,6 +40,5 @@ BEGIN
             _reply := @schema@._%1$s(%3$s);
             COMMIT;
         END $body$
-    $procedure$, _name, concat_ws(', ', 'INOUT _reply text', nullif(_parameters, '')),
-    regexp_replace(_parameters, '(\w+) [^,]+', '\1', 'g'));
+    $procedure$, _name, concat_ws(', ', 'INOUT _reply text', nullif(_parameters, '')), _arguments);
 END $define$;

@@ -49,7 +49,7 @@ $$;
 CREATE TYPE settlement AS (
     id bigint, queue text, lane text, type text, stopped stopped_run, status text, error text,
     recorded_as text,  -- the outcome in its history, or null for none
-    is_failure boolean, runs int, attempts int, crashes int, strikes int, unhandled_since timestamptz,
+    is_failure boolean, runs int, attempts int, crashes int, crashes_alone int, unhandled_since timestamptz,
     rank bigint, keeps_slot boolean, max_attempts int
 );
 

@@ -4,7 +4,7 @@ ALTER TABLE job
     ALTER max_attempts DROP NOT NULL,  -- null leaves it to the worker's declaration
     ADD held_since   timestamptz,  -- when a claim first found a producer's transaction holding it back
     ADD queued_runs  int,  -- its first runs, which did nothing but join the line for a quota or a lease
-    ADD setback      bigint[],  -- as its last run failed: its cursor's hash, attempts, crashes and strikes
+    ADD setback      bigint[],  -- as its last run failed: its cursor's hash, attempts, crashes and crashes_alone
     ADD hook_id      bigint,  -- the job of its failure hook
     ADD hooks_behind text[],  -- the types of the failure hooks that it is, or was enqueued by
     ADD schedule     text COLLATE "C";  -- that it is a tick of, if those must not overlap

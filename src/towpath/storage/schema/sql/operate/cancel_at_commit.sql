@@ -16,6 +16,7 @@ BEGIN
     PERFORM _note('cancelling', _noted('cancelling') || _id);
     RETURN true;
 END $$;
+CALL _entry_point('cancel_at_commit_v1');
 
 -- The first firing serves all of the transaction's notes. Holding one job while waiting for the next
 -- could deadlock with a worker, and fail the caller's commit. So it soon lets go of all of them, and

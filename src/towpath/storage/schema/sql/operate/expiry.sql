@@ -66,3 +66,4 @@ BEGIN
     ) IS NOT TRUE;
     RETURN FOUND AND cardinality(_rows) = _limit;
 END $$;
+CALL _entry_point('expire_v1');

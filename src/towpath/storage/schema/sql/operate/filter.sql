@@ -205,3 +205,4 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN to_json(_search_jobs(_job_filter(_filter), _before, NULL, _effort));
 END $$;
+CALL _entry_point('find_jobs_v1');

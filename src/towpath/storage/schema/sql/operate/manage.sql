@@ -120,9 +120,10 @@ BEGIN
         RETURN false;
     END IF;
     PERFORM _cancel_jobs(ARRAY[_id]);
-    PERFORM _follow_up(_floor);
+    PERFORM _follow_up(_floor => _floor);
     RETURN true;
 END $$;
+CALL _entry_point('cancel_v1');
 
 CREATE OR REPLACE FUNCTION _run_now(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -156,6 +157,7 @@ BEGIN
     PERFORM _signal(_job.queue, _job.lane, 0);
     RETURN true;
 END $$;
+CALL _entry_point('run_now_v1');
 
 -- Brings back a locked job that is in the DLQ or was cut off. Returns null, or else why it cannot be.
 -- _with_awaited: the dead jobs that it died of are replayed too.
@@ -187,7 +189,7 @@ BEGIN
         DELETE FROM kept WHERE id = _job.id
     )
     INSERT INTO tally (queue, unfinished, dlq) SELECT _job.queue, 1, -(status = 'dlq')::int FROM revived;
-    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, unhandled_since = NULL, cancel_requested = false, cut_off = NULL,
+    UPDATE job SET attempts = 0, crashes = 0, crashes_alone = 0, unhandled_since = NULL, cancel_requested = false, cut_off = NULL,
                    setback = NULL
     WHERE id = _job.id;
     DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _job.id);
@@ -232,9 +234,10 @@ BEGIN
         PERFORM _refuse('status', format(
             'Job %s stays in the DLQ, because %s. Replay it once that job has ended.', _id, _reason));
     END IF;
-    PERFORM _follow_up(_floor);
+    PERFORM _follow_up(_floor => _floor);
     RETURN true;
 END $$;
+CALL _entry_point('replay_v1');
 
 -- Deletes every trace of locked jobs that hold no slot.
 CREATE OR REPLACE FUNCTION _forget(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
@@ -302,3 +305,4 @@ BEGIN
     PERFORM _forget(ARRAY[_id]);
     RETURN true;
 END $$;
+CALL _entry_point('purge_v1');

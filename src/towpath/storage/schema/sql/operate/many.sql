@@ -50,9 +50,10 @@ BEGIN
             _done := _done + 1;
         END LOOP;
     END IF;
-    PERFORM _follow_up(_floor);
+    PERFORM _follow_up(_floor => _floor);
     RETURN json_build_object('done', _done, 'running', _running, 'busy', _busy, 'refused', _refused);
 END $$;
+CALL _entry_point('change_jobs_v1');
 
 CREATE OR REPLACE FUNCTION _refusal(_id bigint, _reason text) RETURNS json
 LANGUAGE sql STABLE AS $$ SELECT json_build_object('id', _id, 'reason', _reason) $$;

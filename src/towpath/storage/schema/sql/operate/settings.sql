@@ -24,6 +24,7 @@ BEGIN
         SELECT FROM _online_worker WHERE global_concurrency IS NOT NULL AND _queue = ANY (queues));
     RETURN true;
 END $$;
+CALL _entry_point('set_queue_v1');
 
 CREATE OR REPLACE FUNCTION _set_lane(_queue text, _key text, _changes jsonb) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -39,3 +40,4 @@ BEGIN
     PERFORM _notify('work', _queue);
     RETURN true;
 END $$;
+CALL _entry_point('set_lane_v1');

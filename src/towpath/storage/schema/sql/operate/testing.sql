@@ -22,6 +22,7 @@ BEGIN
 EXCEPTION WHEN OTHERS THEN
     RETURN json_build_object('error', ARRAY[SQLSTATE, SQLERRM]);
 END $$;
+CALL _entry_point('as_if_alone_v1');
 
 -- An unfinished job that is older than the tests, unless the database's name says that it is for tests.
 CREATE OR REPLACE FUNCTION _foreign_job(_queues text[], _age float8) RETURNS bigint LANGUAGE plpgsql AS $$
@@ -36,6 +37,7 @@ BEGIN
                 UNION ALL SELECT id, queue FROM ready UNION ALL SELECT id, queue FROM running
             ) unfinished WHERE _queues IS NULL OR queue = ANY (_queues)));
 END $$;
+CALL _entry_point('foreign_job_v1');
 
 -- Whether a drain would run any job besides these.
 CREATE OR REPLACE FUNCTION _has_other_work(_ids bigint[], _skips_delays boolean) RETURNS boolean
@@ -44,3 +46,4 @@ BEGIN
     RETURN EXISTS (SELECT FROM ready WHERE id <> ALL (_ids)) OR EXISTS (
         SELECT FROM scheduled WHERE id <> ALL (_ids) AND (_skips_delays OR due_at <= clock_timestamp()));
 END $$;
+CALL _entry_point('has_other_work_v1');

@@ -114,8 +114,8 @@ BEGIN
         UPDATE job SET debouncing = false
         WHERE ctid = (SELECT ctid FROM job WHERE ctid = _seen FOR UPDATE SKIP LOCKED);
         IF NOT FOUND THEN
-            -- A producer is replacing the payload. It is the last that may, or producers who take
-            -- turns at the row would keep every claim from it. Later ones make a new job.
+            -- A producer has locked the job to replace its payload. Close the job to further replacements,
+            -- or a steady stream of producers could keep it from ever starting. They make a new job instead.
             UPDATE debounce SET closed = true WHERE id = _taken.id AND NOT closed;
             _due_at := clock_timestamp() + _seconds(CASE WHEN FOUND THEN 0.05 ELSE 0.25 END);
         END IF;

@@ -19,7 +19,9 @@ BEGIN
         EXIT WHEN FOUND;
         SELECT * INTO _held FROM dedup WHERE (queue, type, key) = (_queue, _type, _key);
         CONTINUE WHEN NOT FOUND;
-        -- By the holder's mode, so that no other producer can undo its promise. Only a throttle's
+        -- The holder's dedup mode decides, not the new job's, so that a producer with another mode cannot
+        -- break what the holder was promised.
+        -- Only a throttle's
         -- key outlives its job.
         _held_as := coalesce((SELECT dedup_mode FROM job WHERE id = _held.job_id), 'throttle');
         IF _held_as IN ('retained', 'throttle') THEN

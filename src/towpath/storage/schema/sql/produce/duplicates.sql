@@ -13,7 +13,8 @@ BEGIN
           AND (state = 'running' OR _has_expired(job, clock_timestamp()) IS NOT TRUE));
 END $$;
 
--- Fails an old snapshot to which a job is unfinished, if that job has moved on since.
+-- Under repeatable read or serializable, raises a serialization failure if the job has changed state since
+-- this transaction's snapshot was taken.
 CREATE OR REPLACE FUNCTION _require_unchanged(_id bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM ready WHERE id = _id FOR KEY SHARE;

@@ -90,8 +90,8 @@ BEGIN
         'on_failure', CASE WHEN on_failure IS NOT NULL THEN json_build_object('type', on_failure) END,
         'expires_in', _seconds_in(expires), 'expires_at', expires_at));
     _reply := CASE WHEN cardinality(after) > 0
-        THEN _enqueue_after(_jobs, ARRAY[_payload], dedup IS NOT NULL)
-        ELSE _enqueue(_jobs, ARRAY[_payload], dedup IS NOT NULL) END;
+        THEN _enqueue_after(_jobs, _payload, dedup IS NOT NULL)
+        ELSE _enqueue(_jobs, _payload, dedup IS NOT NULL) END;
     IF _reply ->> 'refusal' IS NOT NULL THEN
         PERFORM _refuse('input', _reply ->> 'refusal');
     END IF;

@@ -1,4 +1,4 @@
--- Storing and steering recurring jobs; upkeep/cron.sql fires them. The client works out tick times,
+-- Storing and steering recurring jobs; maintenance/cron.sql fires them. The client works out tick times,
 -- from this database's clock.
 
 -- A schedule keeps its next tick unless its timing changes, so a restart loses no tick. It keeps a
@@ -19,12 +19,14 @@ BEGIN
     PERFORM _notify('schedule', '');
     RETURN true;
 END $$;
+CALL _entry_point('set_schedules_v1');
 
 CREATE OR REPLACE FUNCTION _unschedule(_name text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM schedule WHERE name = _name;
     RETURN FOUND;
 END $$;
+CALL _entry_point('unschedule_v1');
 
 CREATE OR REPLACE FUNCTION _lock_schedule(_name text) RETURNS schedule LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,6 +58,7 @@ CREATE OR REPLACE FUNCTION _get_timing(_name text) RETURNS json LANGUAGE plpgsql
 BEGIN
     RETURN (SELECT _timing(schedule) FROM schedule WHERE name = _name);
 END $$;
+CALL _entry_point('get_timing_v1');
 
 -- Returns whether it was not paused already.
 CREATE OR REPLACE FUNCTION _pause_schedule(_name text) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -64,6 +67,7 @@ BEGIN
     UPDATE schedule SET paused = true, next_at = NULL, held_until = NULL WHERE name = _name AND NOT paused;
     RETURN FOUND;
 END $$;
+CALL _entry_point('pause_schedule_v1');
 
 -- Returns whether it was paused, or null if its timing has changed since _next_at was worked out.
 CREATE OR REPLACE FUNCTION _resume_schedule(_name text, _seen json, _next_at timestamptz)
@@ -80,6 +84,7 @@ BEGIN
     PERFORM _notify('schedule', '');
     RETURN true;
 END $$;
+CALL _entry_point('resume_schedule_v1');
 
 -- Its ticks must not overlap, and its last job, or a child that it joins, is unfinished.
 CREATE OR REPLACE FUNCTION _is_busy(_schedule schedule) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -106,7 +111,7 @@ BEGIN
         _job := _job - 'expires_in'
             || jsonb_build_object('expires_at', _tick + _seconds((_job ->> 'expires_in')::float8));
     END IF;
-    RETURN _enqueue(json_build_array(_job), ARRAY[_schedule.job ->> 'payload'], _job ? 'dedup_key');
+    RETURN _enqueue(json_build_array(_job), _schedule.job ->> 'payload', _job ? 'dedup_key');
 END $$;
 
 -- An extra tick, now. The regular ones stay as they are.
@@ -122,6 +127,7 @@ BEGIN
     RETURN json_build_object(
         'id', _added -> 'ids' -> 0, 'created', json_array_length(_added -> 'duplicates') = 0);
 END $$;
+CALL _entry_point('run_schedule_v1');
 
 -- Its queue has workers, and none of them declares it any more. With no worker at all it is not,
 -- since then the application is merely down and its ticks are to be caught up. Dedicated schedulers
@@ -135,7 +141,7 @@ BEGIN
                    OR coalesce(_schedule.job ->> 'queue', 'default') = ANY (queues));
 END $$;
 
-CREATE OR REPLACE FUNCTION _list_schedules(_after jsonb, _limit int) RETURNS json
+CREATE OR REPLACE FUNCTION _get_schedules(_after jsonb, _limit int) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN _page(ARRAY(
@@ -147,3 +153,4 @@ BEGIN
         FROM schedule WHERE name > coalesce(_after ->> 0, '')
         ORDER BY name LIMIT _limit + 1), _limit);
 END $$;
+CALL _entry_point('get_schedules_v2');

@@ -20,7 +20,7 @@ BEGIN
     ON CONFLICT (job_id, quota, unit) DO UPDATE SET amount = old.amount + excluded.amount;
 END $$;
 
--- The same for the quotas' own totals. A replaced row is left to housekeeping, as producers may not delete.
+-- The same for the quotas' own totals. A replaced row is left to the pruner, as producers may not delete.
 CREATE OR REPLACE FUNCTION _charge_quotas(_id bigint, _charges jsonb[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH changes AS MATERIALIZED (

@@ -1,7 +1,8 @@
 -- The lines of jobs that a quota or a named lease has turned away.
 --
--- A job in line is deferred to about when its turn will come, but what really wakes it is a call, made
--- in order whenever there is room. So a crowd starts each job twice, however long the line is.
+-- A job in line is deferred to an estimate of when its turn will come, as a fallback. Normally it is woken
+-- sooner by a *call*: whenever there is room, the jobs at the front are woken in order. So each job starts
+-- only twice, however long the line is.
 -- A line is changed only under the advisory lock of its kind and name.
 
 CREATE OR REPLACE FUNCTION _first_waiter(_kind text, _name text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
@@ -30,7 +31,8 @@ BEGIN
     WHERE old.token <> _token OR NOT old.awaited OR old.turn IS DISTINCT FROM 'waiting' OR old.due_at <= clock_timestamp();
 END $$;
 
--- Takes out those that were called and have not come. They keep their positions, should they ask again.
+-- Takes the jobs out of the line that were woken and have not asked again in time.
+-- They keep their positions, should they ask again.
 -- Returns how many calls are still out, and when the first of them lapses.
 CREATE OR REPLACE FUNCTION _lapse_calls(_kind text, _name text, OUT calls int, OUT lapses_at timestamptz)
 LANGUAGE plpgsql AS $$

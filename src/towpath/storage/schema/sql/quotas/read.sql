@@ -39,3 +39,4 @@ BEGIN
         SELECT json_build_object('key', json_build_array(name), 'item', _describe_quota(name))
         FROM (SELECT name FROM quota WHERE name > coalesce(_after ->> 0, '') ORDER BY name LIMIT _limit + 1) page), _limit);
 END $$;
+CALL _entry_point('get_quotas_v1');

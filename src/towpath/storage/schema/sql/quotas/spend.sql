@@ -171,7 +171,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- A place that this very run has taken stays for the request that took it, which asks _again.
+-- Takes these runs' jobs out of the quotas' lines. A place that the current run has taken belongs to the
+-- request that was turned away, so it is removed only when that same request is served (_again).
 CREATE OR REPLACE FUNCTION _leave_lines(_runs jsonb, _quotas jsonb, _again boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -204,6 +205,7 @@ BEGIN
     WHERE _first_waiter('quota', name) IS NOT NULL;
     RETURN coalesce(_judged.answers, '{}');
 END $$;
+CALL _entry_point('spend_v1');
 
 -- _rates has a rate for each unit to override, or null to clear its override.
 CREATE OR REPLACE FUNCTION _set_quota(_name text, _rates jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -219,3 +221,4 @@ BEGIN
     PERFORM _call_for_quota(_name, _quota_windows(_name));
     RETURN true;
 END $$;
+CALL _entry_point('set_quota_v1');

@@ -126,3 +126,4 @@ SET enable_nestloop = off AS $$
         (SELECT format('Queue %L counts %s %s jobs, but has %s.', queue, counted, status, found)
          FROM counts WHERE counted <> found LIMIT 20));
 $$;
+CALL _entry_point('check_v1');

@@ -193,3 +193,4 @@ BEGIN
             SELECT _examine_queue(name, 200 / cardinality(_queues), _flood)
             FROM unnest(_queues) AS name ORDER BY name COLLATE "C"));
 END $$;
+CALL _entry_point('doctor_v1');

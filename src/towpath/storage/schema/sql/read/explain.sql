@@ -115,3 +115,4 @@ BEGIN
     END IF;
     RETURN _facts;
 END $$;
+CALL _entry_point('explain_v1');

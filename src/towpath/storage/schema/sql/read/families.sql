@@ -33,6 +33,7 @@ BEGIN
             'spent', _spent_by(array_agg(id)))
         FROM members);
 END $$;
+CALL _entry_point('get_family_v1');
 
 -- The latest _most of a job's steps, waits and unread events, oldest first.
 CREATE OR REPLACE FUNCTION _get_steps(_id bigint, _most int) RETURNS json LANGUAGE plpgsql STABLE AS $$
@@ -64,3 +65,4 @@ BEGIN
             FROM (SELECT * FROM entries ORDER BY began_at DESC LIMIT _most) latest
         ) shown);
 END $$;
+CALL _entry_point('get_steps_v1');

@@ -18,6 +18,7 @@ BEGIN
         FROM jobs WHERE id = _id
     ) shown);
 END $$;
+CALL _entry_point('get_job_v1');
 
 -- A job for a line of a table. Of its documents it has only the start of a small payload, so a page of
 -- huge jobs is as quick as any other.
@@ -40,6 +41,7 @@ BEGIN
         SELECT item FROM (SELECT _get_job_briefly(id) AS item FROM unnest(_ids) AS id OFFSET 0) listed
         WHERE item IS NOT NULL);
 END $$;
+CALL _entry_point('get_briefly_v1');
 
 CREATE OR REPLACE FUNCTION _history(_id bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -58,12 +60,14 @@ BEGIN
     END IF;
     RETURN _runs;
 END $$;
+CALL _entry_point('history_v1');
 
 -- Null for an unknown id, since an error would abort a caller's transaction.
 CREATE OR REPLACE FUNCTION _job_with_history(_id bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT json_build_array(_get_job(id), _history(id)) FROM job WHERE id = _id);
 END $$;
+CALL _entry_point('job_with_history_v1');
 
 -- A page of the jobs _ids, whose keys are _keys. It ends early once it is large. _scanned_to is where
 -- to go on from if the search gave up before it had filled the page.
@@ -96,6 +100,7 @@ BEGIN
     RETURN _job_page(_found.ids, ARRAY(SELECT '[' || id || ']' FROM unnest(_found.ids) AS id), _limit,
                      '[' || _found.next || ']', _brief);
 END $$;
+CALL _entry_point('get_jobs_v1');
 
 -- Stable, so that the matches and the end of the window come from one snapshot.
 CREATE OR REPLACE FUNCTION _get_dlq(_filter jsonb, _brief boolean, _after jsonb, _limit int)
@@ -126,6 +131,7 @@ BEGIN
     END IF;
     RETURN _job_page(_ids, _keys, _limit, _resume, _brief);
 END $$;
+CALL _entry_point('get_dlq_v1');
 
 -- The largest groups among the newest _window jobs of the DLQ. Each is what the filter of its queue, type
 -- and error picks. So an error goes by its class alone if one of that class has no message, and also if
@@ -156,3 +162,4 @@ BEGIN
             GROUP BY queue, type, error ORDER BY jobs DESC, last_at DESC LIMIT _limit
         ) groups));
 END $$;
+CALL _entry_point('dlq_groups_v1');

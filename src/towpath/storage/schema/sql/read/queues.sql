@@ -13,6 +13,7 @@ BEGIN
         'oldest_wait', coalesce(max(oldest_wait), 0)
     ) FROM stats WHERE _queue IS NULL OR queue = _queue);
 END $$;
+CALL _entry_point('stats_v1');
 
 CREATE OR REPLACE FUNCTION _get_queues(_after jsonb, _limit int) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
@@ -25,6 +26,7 @@ BEGIN
         FROM stats s LEFT JOIN queue q ON q.name = s.queue
         WHERE s.queue > coalesce(_after ->> 0, '') ORDER BY s.queue LIMIT _limit + 1), _limit);
 END $$;
+CALL _entry_point('get_queues_v1');
 
 -- Starts, completions and failures for each minute of the last _span seconds that had any.
 CREATE OR REPLACE FUNCTION _activity(_queue text, _span float8) RETURNS json LANGUAGE plpgsql AS $$
@@ -43,6 +45,7 @@ BEGIN
         WHERE _queue IS NULL OR queue = _queue GROUP BY minute ORDER BY minute
     ) minutes));
 END $$;
+CALL _entry_point('activity_v1');
 
 -- A lane's settings as they stand, whether or not a worker has read its latest signal.
 CREATE OR REPLACE FUNCTION _lane_settings(
@@ -154,15 +157,17 @@ BEGIN
     RETURN json_build_object(
         'items', _page(_rows, _limit) -> 'items', 'next', json_build_array(_queue, _key)::text);
 END $$;
+CALL _entry_point('get_lanes_v1');
 
 CREATE OR REPLACE FUNCTION _running_in(_queue text, _key text) RETURNS bigint[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(SELECT id FROM running WHERE queue = _queue AND lane = _key ORDER BY id)
 $$;
 
 -- As _get_lanes, for those whose key holds some text. No index helps, so it reads the keys in order.
-CREATE OR REPLACE FUNCTION _find_lanes(_only job_filter, _budget bigint, _after jsonb, _limit int)
+CREATE OR REPLACE FUNCTION _find_lanes(_filter jsonb, _budget bigint, _after jsonb, _limit int)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    _only job_filter := _job_filter(_filter);
     _queue text := coalesce(_after ->> 0, _only.queue, '');
     _key text := coalesce(_after ->> 1, '');
     _most int := _limit + 2000;  -- idle lanes that are not swept yet are looked at and left out
@@ -195,6 +200,7 @@ BEGIN
     END LOOP;
     RETURN _page(_rows, _limit);
 END $$;
+CALL _entry_point('find_lanes_v1');
 
 CREATE OR REPLACE FUNCTION _lanes_named(_key text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -204,6 +210,7 @@ BEGIN
             FROM (SELECT DISTINCT name FROM queue_name ORDER BY name) names OFFSET 0
         ) described WHERE item IS NOT NULL);
 END $$;
+CALL _entry_point('lanes_named_v1');
 
 -- The jobs that hold a lane's slots.
 CREATE OR REPLACE FUNCTION _lane_holders(_queue text, _key text, _limit int) RETURNS json[]
@@ -218,6 +225,7 @@ BEGIN
         (SELECT id FROM ready WHERE queue = _queue AND lane = _key ORDER BY position LIMIT _limit)
         LIMIT _limit));
 END $$;
+CALL _entry_point('lane_holders_v1');
 
 -- The share of a table, in percent, that is about a megabyte.
 CREATE OR REPLACE FUNCTION _sampled(_table regclass) RETURNS float4 LANGUAGE sql AS $$
@@ -260,6 +268,7 @@ BEGIN
         ORDER BY CASE WHEN (item ->> 'more')::boolean THEN NULL ELSE (item ->> 'waiting')::bigint END DESC,
                  place));
 END $$;
+CALL _entry_point('longest_lanes_v1');
 
 -- Newest first. With _by_state, those that are online come before those that crashed, and those
 -- before the ones that stopped.
@@ -288,3 +297,4 @@ BEGIN
             ORDER BY state DESC, id DESC LIMIT _limit + 1
         ) listed), _limit);
 END $$;
+CALL _entry_point('get_workers_v3');

@@ -1,6 +1,6 @@
 -- A job's descendants as the rows of a tree, each parent before its children. However large the family,
 -- it has at most _most rows, of which _each for one parent.
-CREATE OR REPLACE FUNCTION _family_tree(_id bigint, _depth int, _each int, _most int) RETURNS json[]
+CREATE OR REPLACE FUNCTION _family_tree(_id bigint, _each int, _most int, _depth int = 0) RETURNS json[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _job json := _get_job_briefly(_id);
@@ -22,7 +22,7 @@ BEGIN
         ) telling ORDER BY id);
     FOR _place IN 1 .. cardinality(_children) LOOP
         _left := _most - 1 - cardinality(_below) - (cardinality(_children) - _place);
-        _below := _below || _family_tree(_children[_place], _depth + 1, greatest(_each / 4, 3), _left);
+        _below := _below || _family_tree(_children[_place], greatest(_each / 4, 3), _left, _depth + 1);
     END LOOP;
     -- Its joins have counted its children already.
     RETURN (
@@ -33,3 +33,4 @@ BEGIN
         FROM wait WHERE job_id = _id AND kind = 'join'
     ) || _below;
 END $$;
+CALL _entry_point('family_tree_v1');

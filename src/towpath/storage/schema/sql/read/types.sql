@@ -44,3 +44,4 @@ BEGIN
           AND (_queue IS NULL OR j.queue = _queue) AND (_since IS NULL OR j.enqueued_at >= _since)
         GROUP BY type, quota, unit));
 END $$;
+CALL _entry_point('measure_types_v1');

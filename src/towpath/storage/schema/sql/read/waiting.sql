@@ -30,3 +30,4 @@ BEGIN
     RETURN json_build_object('looked_at', _looked_at, 'jobs', (
         SELECT coalesce(json_object_agg(place, job), '{}') FROM unnest(_places, _jobs) AS found (place, job)));
 END $$;
+CALL _entry_point('ended_among_v1');

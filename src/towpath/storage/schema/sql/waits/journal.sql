@@ -31,8 +31,8 @@ BEGIN
             within = coalesce(old.within, excluded.within)
     )
     SELECT array_agg(job_id) INTO _renewed FROM sent WHERE kind = 'step' AND status = 'ok';
-    UPDATE job SET attempts = 0, crashes = 0, strikes = 0, setback = NULL
-    WHERE id = ANY (_renewed) AND (attempts + crashes + strikes > 0 OR setback IS NOT NULL);
+    UPDATE job SET attempts = 0, crashes = 0, crashes_alone = 0, setback = NULL
+    WHERE id = ANY (_renewed) AND (attempts + crashes + crashes_alone > 0 OR setback IS NOT NULL);
 END $$;
 
 -- An entry's JSON. A wait's is kept where it came: in the event, or in the join's counts.
@@ -88,11 +88,12 @@ BEGIN
     END LOOP;
     RETURN _values;
 END $$;
+CALL _entry_point('read_values_v1');
 
 -- Serves many runs in one commit: it writes their entries, and for each that has `waits` it also
 -- begins, leaves and answers those. A run is 'stored', 'refused' if it was fenced, or 'busy'. Only a
 -- run that comes alone waits for a lock, since waiting while holding others' could deadlock.
-CREATE OR REPLACE FUNCTION _record(_runs json, _entries json, _values text[]) RETURNS json
+CREATE OR REPLACE FUNCTION _record(_runs json, _entries json, _values text) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     _ids bigint[];
@@ -121,7 +122,7 @@ BEGIN
         OFFSET 0
     ) locked;
     IF _entries IS NOT NULL THEN
-        PERFORM _write_entries(_ids, _entries, _values);
+        PERFORM _write_entries(_ids, _entries, _split_payloads(_values));
     END IF;
     IF _waiting > 0 THEN
         FOR _run IN
@@ -133,6 +134,7 @@ BEGIN
     END IF;
     RETURN json_build_object('fates', _fates, 'answers', _answers);
 END $$;
+CALL _entry_point('record_v1');
 
 -- For a locked job. _waits has the waits that its run has `left` and those that it `asks` for. If it
 -- `looks`, the waits that are over get turns from `turn` on. With no `turn`, the whole journal is read.
@@ -162,8 +164,8 @@ BEGIN
 END $$;
 
 -- Forgets the failures and cancellations that the handlers of these jobs have not acted on, so that
--- the next run makes those calls again. Of the jobs _handed_back it forgets only the cancellations,
--- since those may have been the shutdown's doing.
+-- the next run makes those calls again. For the jobs in _handed_back, which a stopping worker
+-- released, it forgets only the cancellations, since the shutdown may have caused them.
 CREATE OR REPLACE FUNCTION _forget_failures(_ids bigint[], _handed_back bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -178,7 +180,7 @@ BEGIN
 END $$;
 
 -- Sends a job to the DLQ for what its handler did after the run _token had parked. Returns false if
--- that run has not been handed in yet.
+-- that run has not been reported by its worker yet.
 CREATE OR REPLACE FUNCTION _refuse_parked(_id bigint, _token bigint, _error text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -191,3 +193,4 @@ BEGIN
     END IF;
     RETURN true;
 END $$;
+CALL _entry_point('refuse_parked_v1');

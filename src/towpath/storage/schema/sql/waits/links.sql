@@ -91,7 +91,7 @@ END $$;
 
 -- Stores jobs that may have dependencies or a parent, and raises if they are refused.
 CREATE OR REPLACE FUNCTION _store_linked(
-    _jobs json, _payloads text[], _dedup boolean, _dependent boolean, _parent bigint,
+    _jobs json, _payloads text, _dedup boolean, _dependent boolean, _parent bigint,
     OUT ids bigint[], OUT duplicates int[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -101,7 +101,7 @@ BEGIN
     IF _refusal IS NOT NULL THEN
         PERFORM _refuse('input', _refusal);
     END IF;
-    SELECT * INTO ids, duplicates FROM _store_jobs(_jobs, _payloads, _dedup, _parent);
+    SELECT * INTO ids, duplicates FROM _store_jobs(_jobs, _split_payloads(_payloads), _dedup, _parent);
     PERFORM _keep_for_edges(ARRAY(
         SELECT ids[place] FROM unnest(duplicates) AS place
         UNION SELECT unnest(dependencies) FROM json_to_recordset(_jobs) AS (dependencies bigint[]) WHERE _dependent));
@@ -110,13 +110,14 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION _enqueue_after(_jobs json, _payloads text[], _dedup boolean) RETURNS json
+CREATE OR REPLACE FUNCTION _enqueue_after(_jobs json, _payloads text, _dedup boolean) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN to_json(_store_linked(_jobs, _payloads, _dedup, true, NULL));
 EXCEPTION WHEN SQLSTATE 'TP001' THEN
     RETURN json_build_object('refusal', SQLERRM);
 END $$;
+CALL _entry_point('enqueue_after_v1');
 
 -- A job keeps its slot in a strict lane while it waits, so enough such jobs would leave no slot for
 -- the very jobs that they wait for.
@@ -183,8 +184,8 @@ END $$;
 -- Enqueues children of a running job, for its join _name. The reply has no ids if that join was closed
 -- already, and nothing is then stored.
 CREATE OR REPLACE FUNCTION _add_children(
-    _id bigint, _token bigint, _worker bigint, _name text, _closes boolean, _jobs json,
-    _payloads text[], _dedup boolean, _dependent boolean
+    _id bigint, _token bigint, _worker bigint, _name text, _jobs json, _payloads text, _dedup boolean,
+    _dependent boolean, _closes boolean = true
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _added record;
@@ -198,3 +199,4 @@ EXCEPTION
     WHEN SQLSTATE 'TP001' THEN RETURN json_build_object('refusal', SQLERRM);
     WHEN no_data_found THEN RETURN '{}';
 END $$;
+CALL _entry_point('add_children_v1');

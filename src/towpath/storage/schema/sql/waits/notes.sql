@@ -29,7 +29,7 @@ BEGIN
 END $$;
 
 -- Gives edges, whose waiters are locked, their new outcomes, and keeps the waits' counts in step.
--- An edge that has changed since it was read is at another row by now, and is left alone.
+-- An edge that has been updated since it was read has a new ctid, and so is left alone.
 CREATE OR REPLACE FUNCTION _set_outcomes(_rows tid[], _outcomes text[]) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     _count int;
@@ -195,7 +195,7 @@ BEGIN
         INSERT INTO note (id, changed, linked, waiters)
         VALUES (nextval('tick'), _left.changed, _left.linked, _left.waiters) RETURNING id INTO _left.id;
     END IF;
-    -- What is in another's hands will not be free at once.
+    -- If the only notes left are about rows that other transactions have locked, pause before the next try.
     RETURN clock_timestamp() + (
         SELECT CASE WHEN (_note.id IS NULL OR id = _left.id) AND NOT (_found = _limit AND _locked <> '{}')
                     THEN interval '5 ms' ELSE '0' END

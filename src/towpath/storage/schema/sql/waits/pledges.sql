@@ -13,6 +13,7 @@ BEGIN
             OR EXISTS (SELECT FROM pledge WHERE job_id = _id AND entry -> 0 ->> 'name' = _name
                                             AND (entry -> 0 ->> 'occurrence')::int = _occurrence) END);
 END $$;
+CALL _entry_point('before_pledge_v1');
 
 -- Both return the transaction's id.
 CREATE OR REPLACE FUNCTION _pledge_step(_id bigint, _token bigint, _worker bigint, _entry json, _value text)
@@ -21,9 +22,10 @@ BEGIN
     INSERT INTO pledge (job_id, token, worker_id, entry, value) VALUES (_id, _token, _worker, _entry, _value);
     RETURN pg_current_xact_id();
 END $$;
+CALL _entry_point('pledge_step_v1');
 
 CREATE OR REPLACE FUNCTION _pledge_checkpoint(
-    _id bigint, _token bigint, _worker bigint, _cursor json, _group text, _jobs json, _payloads text[],
+    _id bigint, _token bigint, _worker bigint, _cursor json, _group text, _jobs json, _payloads text,
     _dedup boolean, _dependent boolean
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
@@ -36,6 +38,7 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'TP001' THEN
     RETURN json_build_array('', json_build_object('refusal', SQLERRM));
 END $$;
+CALL _entry_point('pledge_checkpoint_v1');
 
 CREATE OR REPLACE FUNCTION _commit_pledge() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
@@ -72,3 +75,4 @@ BEGIN
     RETURN ARRAY(SELECT id FROM unnest(_ids) AS id
                  WHERE pg_xact_status(id::xid8) = 'in progress' AND id::xid8 IS DISTINCT FROM pg_current_xact_id_if_assigned());
 END $$;
+CALL _entry_point('open_transactions_v1');

@@ -64,7 +64,8 @@ BEGIN
         AND (starts_with(reason, 'DependencyFailed') OR (SELECT cut_off FROM job WHERE id = _id)));
 END $$;
 
--- Replays a job if it is in the DLQ or was cut off. Returns false if it, or its dedup key, is in another's hands.
+-- Replays a job if it is in the DLQ or was cut off. Returns false if another transaction has
+-- locked the job or its dedup key.
 CREATE OR REPLACE FUNCTION _try_replay(_id bigint, _with_awaited boolean) RETURNS boolean
 LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 DECLARE
@@ -86,8 +87,8 @@ CREATE OR REPLACE FUNCTION _replay_or_leave(_ids bigint[]) RETURNS void LANGUAGE
     SELECT _add_sweeps('replay', ARRAY(SELECT id FROM unnest(_ids) AS id WHERE NOT _try_replay(id, true)))
 $$;
 
--- Whether a job that goes on waits for this child, directly or through others. One goes on unless it
--- is _parent, or descends from that or from a job that is cancelled. It looks at 100 waiters at most.
+-- Whether a surviving job waits for this child, directly or through others. A job does not survive if it is
+-- _parent, a descendant of _parent, or a descendant of a cancelled job. At most 100 waiters are looked at.
 CREATE OR REPLACE FUNCTION _is_shared(_child bigint, _parent bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (
@@ -256,7 +257,7 @@ END $$;
 
 -- Folds the notes and does the sweeps past _floor, and those that they lead to, until about _limit
 -- rows are done. Returns whether it stopped with work left that is not blocked.
-CREATE OR REPLACE FUNCTION _follow_up(_floor bigint, _limit int = 1000) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _follow_up(_limit int = 1000, _floor bigint = 0) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _total int := 0;
     _rows int;
@@ -277,6 +278,7 @@ BEGIN
         END IF;
     END LOOP;
 END $$;
+CALL _entry_point('follow_up_v1');
 
 -- An operator's cancel or replay of a job and all of its descendants, whatever the job's own status.
 CREATE OR REPLACE FUNCTION _on_family(_action text, _id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -290,6 +292,7 @@ BEGIN
         RETURN true;
     END IF;
     PERFORM _add_sweeps(_action || '_children', ARRAY[_id]);
-    PERFORM _follow_up(_floor);
+    PERFORM _follow_up(_floor => _floor);
     RETURN true;
 END $$;
+CALL _entry_point('on_family_v1');

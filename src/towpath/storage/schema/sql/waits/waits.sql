@@ -57,6 +57,7 @@ CREATE OR REPLACE FUNCTION _dependencies(_id bigint) RETURNS json LANGUAGE plpgs
 BEGIN
     RETURN coalesce((SELECT _describe_counts(wait) FROM wait WHERE (job_id, kind, name) = (_id, 'after', '')), '{}');
 END $$;
+CALL _entry_point('dependencies_v1');
 
 -- Begins a wait, or notes that this run too is in it. Its arguments count only in its first call, which
 -- for a join that a replay has reopened is the first since then.
@@ -159,6 +160,7 @@ BEGIN
                   WHERE job_id = run.job_id AND awaited OFFSET 0) open)
         FROM json_to_recordset(_runs) AS run (job_id bigint));
 END $$;
+CALL _entry_point('news_of_waits_v1');
 
 -- For a run that ends in order to wait. Returns when its job is due if nothing wakes it sooner.
 CREATE OR REPLACE FUNCTION _park(_id bigint, _token bigint) RETURNS timestamptz LANGUAGE plpgsql AS $$
@@ -202,3 +204,4 @@ BEGIN
     END LOOP;
     RETURN json_build_object('items', _items, 'types', _types, 'next', NULL);
 END $$;
+CALL _entry_point('joined_page_v1');

@@ -1,6 +1,6 @@
 -- The shapes that the steps of an exchange hand to each other. The name sorts first in this folder.
 
-DROP TYPE IF EXISTS lane_plan, admission, recall, queue_head, claim CASCADE;
+DROP TYPE IF EXISTS lane_plan, admission, recall, next_up, claim CASCADE;
 
 -- What one lane may admit; _plan_lanes builds it.
 CREATE TYPE lane_plan AS (
@@ -26,13 +26,13 @@ CREATE TYPE admission AS (admitted int, readied int, newly_demoted int, worst_ra
 CREATE TYPE recall AS (key text, ready_floor bigint, jobs int);
 
 -- The rank of the best job that a queue could start now, and when it next needs a visit.
-CREATE TYPE queue_head AS (queue text, rank bigint, due_at timestamptz);
+CREATE TYPE next_up AS (queue text, rank bigint, due_at timestamptz);
 
 -- What a claim took; _claim builds it.
 CREATE TYPE claim AS (
     token bigint, jobs json, ranks json, claimed bigint,
     claimed_from jsonb,  -- how many from each queue
-    more boolean, wake_at timestamptz, contended text[], heads queue_head[]
+    more boolean, wake_at timestamptz, contended text[], upcoming next_up[]
 );
 
 -- Up to this many of a lane's ready jobs are cheap enough to count, or to call back, at any time.

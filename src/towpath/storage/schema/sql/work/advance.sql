@@ -10,7 +10,7 @@ BEGIN
     WITH due AS (
         DELETE FROM scheduled WHERE ctid = ANY (_rows)
         RETURNING id, rank, least(due_at, _now) AS due_at, position IS NOT NULL AS held_slot, lane,
-                  -- A job that was woken or cut short has had a slot before, even if it holds none.
+                  -- An odd rank marks a job that was woken or cut short. It has had a slot, so it goes first.
                   _front(coalesce(position, CASE WHEN rank % 2 <> 0 THEN id END)) AS front
     ), numbered AS (
         SELECT *, nextval('tick') AS tick FROM (SELECT * FROM due ORDER BY due_at, id) in_order
@@ -185,6 +185,7 @@ BEGIN
     END IF;
     RETURN _advanced.more;
 END $$;
+CALL _entry_point('advance_alone_v1');
 
 -- Whether any job could start within _lookahead seconds, or is held up only by a cap or a rate.
 CREATE OR REPLACE FUNCTION _has_work(_queues text[], _lookahead float8) RETURNS boolean
@@ -202,3 +203,4 @@ BEGIN
                     SELECT true FROM waiting WHERE queue = served AND lane = s.key
                     ORDER BY position LIMIT 1))));
 END $$;
+CALL _entry_point('has_work_v1');

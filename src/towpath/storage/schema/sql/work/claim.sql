@@ -1,7 +1,7 @@
 -- Choosing the ready jobs that a worker starts.
 
--- The ready jobs of a queue, best first, down to rank _bar. It reads one stretch of the index for each floor.
-CREATE OR REPLACE FUNCTION _peek(_queue text, _floors jsonb, _want bigint, _bar bigint = NULL)
+-- The ready jobs of a queue, best first, down to rank _cutoff. It reads one stretch of the index for each floor.
+CREATE OR REPLACE FUNCTION _peek(_queue text, _floors jsonb, _want bigint, _cutoff bigint = NULL)
 RETURNS SETOF bigint LANGUAGE plpgsql AS $$
 BEGIN
     IF _floors ? 'gap' THEN
@@ -10,13 +10,13 @@ BEGIN
     RETURN QUERY
     SELECT entry.rank FROM _stretches(_floors) s CROSS JOIN LATERAL (
         SELECT rank FROM ready
-        WHERE queue = _queue AND (rank, turn) > (s.rank, s.turn) AND rank < least(s.next_rank, _bar + 1)
+        WHERE queue = _queue AND (rank, turn) > (s.rank, s.turn) AND rank < least(s.next_rank, _cutoff + 1)
         ORDER BY rank, turn LIMIT _want
     ) entry LIMIT _want;
 END $$;
 
 -- The same jobs, locked, leaving out those that others are taking.
-CREATE OR REPLACE FUNCTION _pick(_queue text, _floors jsonb, _want bigint, _bar bigint) RETURNS tid[]
+CREATE OR REPLACE FUNCTION _pick(_queue text, _floors jsonb, _want bigint, _cutoff bigint) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 BEGIN
     IF _floors ? 'gap' THEN
@@ -25,7 +25,7 @@ BEGIN
     RETURN ARRAY(
         SELECT entry.ctid FROM _stretches(_floors) s CROSS JOIN LATERAL (
             SELECT ctid FROM ready
-            WHERE queue = _queue AND (rank, turn) > (s.rank, s.turn) AND rank < least(s.next_rank, _bar + 1)
+            WHERE queue = _queue AND (rank, turn) > (s.rank, s.turn) AND rank < least(s.next_rank, _cutoff + 1)
             ORDER BY rank, turn LIMIT _want FOR UPDATE SKIP LOCKED
         ) entry LIMIT _want);
 END $$;
@@ -82,7 +82,7 @@ END $$;
 -- priority they take turns, and _round says whose turn is first. `contended` names the queues
 -- that had room and gave nothing, as their ready jobs are in others' hands.
 CREATE OR REPLACE FUNCTION _choose(
-    _queues text[], _floors jsonb, _want int, _round bigint, _bar bigint, OUT rows tid[],
+    _queues text[], _floors jsonb, _want int, _round bigint, _cutoff bigint, OUT rows tid[],
     OUT wake_at timestamptz, OUT contended text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -105,7 +105,7 @@ BEGIN
         _rooms := _rooms || _allowed.room;
     END LOOP;
     IF cardinality(_open) = 1 THEN
-        rows := _pick(_open[1], _floors -> _open[1], _rooms[1], _bar);
+        rows := _pick(_open[1], _floors -> _open[1], _rooms[1], _cutoff);
         contended := CASE WHEN rows = '{}' THEN _open END;
     END IF;
     IF cardinality(_open) <= 1 THEN
@@ -117,13 +117,13 @@ BEGIN
     FOR _share IN
         SELECT place, count(*) AS jobs FROM (
             SELECT place FROM generate_subscripts(_open, 1) AS place
-            CROSS JOIN LATERAL _peek(_open[place], _floors -> _open[place], _rooms[place], _bar) AS rank
+            CROSS JOIN LATERAL _peek(_open[place], _floors -> _open[place], _rooms[place], _cutoff) AS rank
             ORDER BY rank, row_number() OVER (PARTITION BY place, rank),
                      (place + _round) % cardinality(_open)
             LIMIT _want
         ) best GROUP BY place
     LOOP
-        _picked := _pick(_open[_share.place], _floors -> _open[_share.place], _share.jobs, _bar);
+        _picked := _pick(_open[_share.place], _floors -> _open[_share.place], _share.jobs, _cutoff);
         rows := rows || _picked;
         IF _picked = '{}' THEN
             contended := contended || _open[_share.place];
@@ -205,3 +205,4 @@ CREATE OR REPLACE FUNCTION _body(_id bigint) RETURNS text[] LANGUAGE plpgsql AS 
 BEGIN
     RETURN (SELECT ARRAY[payload::text, cursor::text] FROM job WHERE id = _id);
 END $$;
+CALL _entry_point('body_v1');

@@ -80,3 +80,4 @@ BEGIN
     UPDATE clock SET read_at = _now, mended_to = _last.mended_to WHERE one;
     RETURN _last.mended_to IS NOT NULL;
 END $$;
+CALL _entry_point('follow_clock_v1');

@@ -1,7 +1,8 @@
 -- The one way in which jobs end, whether they completed, died, or were cancelled or purged.
 
--- The caller has taken the jobs out of their state tables, and sees to their slots. It has deleted
--- their runs' rows or locked their own, which is how _ending_in_flight knows of it.
+-- The caller must have taken the jobs out of their state tables, and must free their lanes' slots. It must
+-- also have deleted each job's row in `running` or locked its row in `job`: _ending_in_flight detects an
+-- uncommitted ending by those locks.
 CREATE OR REPLACE FUNCTION _end_jobs(_endings ending[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
@@ -48,8 +49,8 @@ BEGIN
         SELECT jsonb_object_agg(jsonb_build_array(queue, type)::text, _declared_hook(queue, type)) AS hooks
         FROM (SELECT DISTINCT queue, type FROM failed WHERE on_failure IS NULL) kinds
     ), judged AS (
-        -- A purged job leaves nothing for a hook to look at. A hook has no hook, and one that has led to
-        -- this job would go on doing so.
+        -- No failure hook runs for a purged job, since nothing is left to look at. Nor does one run for a job
+        -- that is itself a hook, or that the same hook has enqueued, since that could loop for ever.
         SELECT id, status, hook || jsonb_build_object('hooks_behind', hooks_behind || (hook ->> 'type')) AS hook,
                status <> 'purged' AND hook ? 'type' AND (hook ->> 'type' = ANY (hooks_behind)) IS NOT TRUE
                AND (on_failure IS NOT NULL OR (type = ANY (hooks_behind)) IS NOT TRUE) AS has_hook

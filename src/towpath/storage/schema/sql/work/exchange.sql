@@ -1,4 +1,4 @@
--- A worker's one round trip: hand in what has finished, move the queues along, claim what fits.
+-- A worker's one round trip: record the runs that have finished, stage due jobs, and fetch new ones.
 --
 -- Locks are taken in this order, here and everywhere: a run's row, its job's row, lanes (by queue,
 -- then key) with their waiting and ready rows, queues (by name). Scheduled rows and signals are
@@ -40,13 +40,13 @@ END $$;
 
 -- Claims up to _want jobs from _queues, which are sorted. `more` says that some were chosen and not started.
 CREATE OR REPLACE FUNCTION _claim(
-    _worker bigint, _queues text[], _floors jsonb, _want int, _lease float8, _round bigint, _bar bigint
+    _worker bigint, _queues text[], _floors jsonb, _want int, _lease float8, _round bigint, _cutoff bigint
 ) RETURNS claim LANGUAGE plpgsql AS $$
 DECLARE
     _rows tid[];
     _claim claim;
 BEGIN
-    SELECT * INTO _rows, _claim.wake_at, _claim.contended FROM _choose(_queues, _floors, _want, _round, _bar);
+    SELECT * INTO _rows, _claim.wake_at, _claim.contended FROM _choose(_queues, _floors, _want, _round, _cutoff);
     _claim.claimed := 0;
     IF cardinality(_rows) > 0 THEN
         _claim.token := _new_token();
@@ -58,35 +58,35 @@ BEGIN
 END $$;
 
 -- The same among many queues, of which it locks only the _width best. At equal rank, those that come
--- first in _queues are preferred. It also reports the queues' heads as it leaves them.
+-- first in _queues are preferred. It also reports what each queue has next afterwards.
 CREATE OR REPLACE FUNCTION _claim_among(
-    _worker bigint, _queues text[], _floors jsonb, _want int, _lease float8, _round bigint, _bar bigint,
+    _worker bigint, _queues text[], _floors jsonb, _want int, _lease float8, _round bigint, _cutoff bigint,
     _width int
 ) RETURNS claim LANGUAGE plpgsql AS $$
 DECLARE
-    _heads queue_head[] := _heads_of(_queues, _floors, _worker);
-    _best record := _shortlist(_heads, least(_want, _width), _bar);
-    _claim claim := _claim(_worker, _best.queues, _floors, _want, _lease, _round, _best.bar);
+    _upcoming next_up[] := _upcoming_in(_queues, _floors, _worker);
+    _best record := _shortlist(_upcoming, least(_want, _width), _cutoff);
+    _claim claim := _claim(_worker, _best.queues, _floors, _want, _lease, _round, _best.cutoff);
 BEGIN
-    _claim.heads := ARRAY(
-        SELECT head FROM unnest(_heads) head WHERE queue <> ALL (_best.queues)
+    _claim.upcoming := ARRAY(
+        SELECT head FROM unnest(_upcoming) head WHERE queue <> ALL (_best.queues)
         UNION ALL
-        -- It is looked at again soon. Until then, jobs that others are taking must not bar the rest.
+        -- It is looked at again soon. Until then, jobs that others are taking must not hold back other queues.
         SELECT CASE WHEN queue = ANY (_claim.contended) AND rank IS NOT NULL
-                    THEN ROW(queue, NULL, clock_timestamp())::queue_head ELSE head END
-        FROM unnest(_heads_of(_best.queues, _floors, _worker)) head);
-    _claim.more := _claim.more OR (_claim.claimed BETWEEN 1 AND _want - 1 AND _best.bar IS NOT NULL);
+                    THEN ROW(queue, NULL, clock_timestamp())::next_up ELSE head END
+        FROM unnest(_upcoming_in(_best.queues, _floors, _worker)) head);
+    _claim.more := _claim.more OR (_claim.claimed BETWEEN 1 AND _want - 1 AND _best.cutoff IS NOT NULL);
     IF _claim.claimed < _want THEN
-        SELECT least(_claim.wake_at, min(due_at)) INTO _claim.wake_at FROM unnest(_claim.heads);
+        SELECT least(_claim.wake_at, min(due_at)) INTO _claim.wake_at FROM unnest(_claim.upcoming);
     END IF;
     RETURN _claim;
 END $$;
 
--- _queues is sorted, or null for all. With _by_rota it is instead the worker's own choice, best first, and
--- _bar is the best rank among the queues that it left out. The reply is storage/calls/wire.py, Exchanged.
+-- _queues is sorted, or null for all. With _by_selector it is instead the worker's own choice, best first, and
+-- _cutoff is the best rank among the queues that it left out. The reply is storage/calls/wire.py, Exchanged.
 CREATE OR REPLACE FUNCTION _exchange(
     _worker bigint, _queues text[], _want int, _lease float8, _round bigint, _completed json,
-    _outcomes json, _bookmark jsonb, _by_rota boolean = false, _bar bigint = NULL
+    _outcomes json, _bookmark jsonb, _by_selector boolean = false, _cutoff bigint = NULL
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _few constant int := 8;
@@ -120,15 +120,15 @@ BEGIN
         SELECT * INTO _accepted, _refused, _freed FROM _complete_runs(_worker, _completed);
     END IF;
     IF _outcomes IS NOT NULL THEN
-        _fates := _hand_in(_worker, _outcomes);
+        _fates := _finish_runs(_worker, _outcomes);
     END IF;
     _fold_at := _attend_waits(_note_floor);  -- first, since it makes jobs due
     _more := (_fold_at <= clock_timestamp()) IS TRUE;
 
     _visited := coalesce(_queues, _queue_names(_few + 1));
-    _many := _by_rota OR cardinality(_visited) > _few;
+    _many := _by_selector OR cardinality(_visited) > _few;
     IF _many THEN
-        IF NOT _by_rota THEN
+        IF NOT _by_selector THEN
             _queues := _queues_with_work(_queues, _floors);
         END IF;
         _visited := ARRAY(SELECT unnest(_queues) COLLATE "C" UNION SELECT queue FROM unnest(_freed) ORDER BY 1);
@@ -149,8 +149,8 @@ BEGIN
 
     IF _want = 0 THEN
         _claim.claimed := 0;
-    ELSIF _by_rota THEN
-        _claim := _claim_among(_worker, _queues, _floors, _want, _lease, _round, _bar, _few);
+    ELSIF _by_selector THEN
+        _claim := _claim_among(_worker, _queues, _floors, _want, _lease, _round, _cutoff, _few);
     ELSIF _many THEN
         _first := _round * least(_want, 64) % greatest(cardinality(_visited), 1) + 1;
         _claim := _claim_among(
@@ -175,8 +175,9 @@ BEGIN
     END IF;
 
     RETURN json_build_object(
-        'refused', _refused, 'verdicts', _fates, 'token', _claim.token, 'jobs', _claim.jobs,
+        'refused', _refused, 'fates', _fates, 'token', _claim.token, 'jobs', _claim.jobs,
         'ranks', _claim.ranks, 'more', _more, 'backlogs', _backlogs,
         'due_in', _seconds_in(least(_claim.wake_at, _fold_at) - clock_timestamp()),
-        'committing', _committing, 'many_queues', _many, 'heads', CASE WHEN _by_rota THEN _describe_heads(_claim.heads) END);
+        'committing', _committing, 'many_queues', _many, 'upcoming', CASE WHEN _by_selector THEN _describe_upcoming(_claim.upcoming) END);
 END $$;
+CALL _entry_point('exchange_v2');

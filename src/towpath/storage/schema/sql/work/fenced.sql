@@ -16,23 +16,31 @@ BEGIN
     END IF;
 END $$;
 
+-- Stores a cursor together with the jobs that the handler has made so far. With a _group, they are children
+-- of that join.
 CREATE OR REPLACE FUNCTION _checkpoint(
-    _id bigint, _token bigint, _worker bigint, _cursor json, _jobs json, _payloads text[],
-    _dedup boolean
+    _id bigint, _token bigint, _worker bigint, _cursor json, _group text, _jobs json, _payloads text,
+    _dedup boolean, _dependent boolean
 ) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN _store_cursor(_id, _token, _worker, _cursor, _enqueue(_jobs, _payloads, _dedup));
+    RETURN _store_cursor(_id, _token, _worker, _cursor, CASE
+        WHEN _group IS NOT NULL
+            THEN _add_children(_id, _token, _worker, _group, _jobs, _payloads, _dedup, _dependent, _closes => false)
+        WHEN _dependent THEN _enqueue_after(_jobs, _payloads, _dedup)
+        ELSE _enqueue(_jobs, _payloads, _dedup) END);
 END $$;
+CALL _entry_point('checkpoint_v3');
 
--- _added is the reply of an enqueue, which is passed on. That comes first, since a dedup key can make
--- it wait, and the run's row must not stay locked meanwhile.
+-- _added is the reply of the checkpoint's enqueue, and is returned as it is. The enqueue runs before this
+-- function, since a dedup key can make it wait, and the run's row must not stay locked meanwhile.
 CREATE OR REPLACE FUNCTION _store_cursor(_id bigint, _token bigint, _worker bigint, _cursor json, _added json)
 RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM _fence(_id, _token, _worker);
     IF _added ->> 'ids' IS NOT NULL THEN
-        -- Only progress renews its attempts, and the cursor at which it last failed is none.
-        UPDATE job SET cursor = _cursor, (attempts, crashes, strikes) = (
+        -- A checkpoint resets the job's attempts, since it has made progress. One at the very cursor where the
+        -- job last failed is no progress, so it restores the counts from that failure instead.
+        UPDATE job SET cursor = _cursor, (attempts, crashes, crashes_alone) = (
             SELECT coalesce(same[2], 0), coalesce(same[3], 0), coalesce(same[4], 0)
             FROM (SELECT CASE WHEN setback[1] = hashtextextended(_cursor::text, 0) THEN setback END AS same) compared
         ) WHERE id = _id;
@@ -47,6 +55,7 @@ BEGIN
     UPDATE job SET progress = _progress WHERE id = _id;
     RETURN true;
 END $$;
+CALL _entry_point('set_progress_v1');
 
 -- Completion in a caller's transaction only leaves a note, which a trigger acts on at commit. Until
 -- then the transaction holds no lock, so even a frozen handler cannot keep its job from recovery;
@@ -60,6 +69,7 @@ BEGIN
     INSERT INTO completion (id, token, worker_id, result) VALUES (_id, _token, _worker, _result);
     RETURN _owned;
 END $$;
+CALL _entry_point('complete_at_commit_v1');
 
 CREATE OR REPLACE FUNCTION _commit_completion() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$

@@ -160,7 +160,7 @@ BEGIN
 END $$;
 
 -- Returns the worker's next bookmark. _ranks lists, for each queue, the ranks it has lately claimed.
-CREATE OR REPLACE FUNCTION _next_bookmark(_bookmark jsonb, _ranks jsonb) RETURNS text
+CREATE OR REPLACE FUNCTION _survey(_bookmark jsonb, _ranks jsonb) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     _passed bigint;
@@ -176,3 +176,4 @@ BEGIN
             (_bookmark ->> 'horizon_at')::timestamptz))
         FROM jsonb_each(_ranks)));
 END $$;
+CALL _entry_point('survey_v1');

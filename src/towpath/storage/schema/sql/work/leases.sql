@@ -28,6 +28,7 @@ BEGIN
     END IF;
     RETURN json_build_object('token', _granted, 'cooling_for', _seconds_in(_cool_until - _now));
 END $$;
+CALL _entry_point('acquire_lease_v1');
 
 CREATE OR REPLACE FUNCTION _renew_lease(_name text, _token bigint, _ttl float8) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -36,6 +37,7 @@ BEGIN
     WHERE name = _name AND token = _token;
     RETURN FOUND;
 END $$;
+CALL _entry_point('renew_lease_v1');
 
 -- It needs no token, since a provider's request to slow down stands even if the lease has been lost.
 CREATE OR REPLACE FUNCTION _cool_down(_name text, _duration float8) RETURNS boolean
@@ -46,6 +48,7 @@ BEGIN
         _name, nextval('tick'), clock_timestamp(), clock_timestamp() + _seconds(_duration), true);
     RETURN true;
 END $$;
+CALL _entry_point('cool_down_v1');
 
 -- Returns whether the token still owned the lease.
 CREATE OR REPLACE FUNCTION _release_lease(_name text, _token bigint) RETURNS boolean
@@ -59,6 +62,7 @@ BEGIN
     PERFORM _call_for_lease(_name) WHERE _first_waiter('lease', _name) IS NOT NULL;
     RETURN _owned;
 END $$;
+CALL _entry_point('release_lease_v1');
 
 -- Puts runs that were refused a lease in its line (quotas/lines.sql). Their due times are only a
 -- safeguard, and grow with the time that they have waited.
@@ -87,9 +91,10 @@ BEGIN
     END LOOP;
     RETURN array_fill(true, ARRAY[json_array_length(_requests)]);
 END $$;
+CALL _entry_point('wait_for_leases_v1');
 
--- Calls a job for each free grant of a locked lease. Nothing is kept for it, so a job that is slow to
--- come leaves the lease to whoever asks.
+-- Wakes one waiting job for each free grant of a lease whose lock the caller holds. The grant is not
+-- reserved, so another job can take it if the woken one is slow to ask.
 CREATE OR REPLACE FUNCTION _call_for_lease(_name text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _out record := _lapse_calls('lease', _name);
@@ -117,6 +122,7 @@ BEGIN
         SELECT json_build_object('key', json_build_array(name, token), 'item', to_json(lease))
         FROM lease
         WHERE (name, token) > (coalesce(_after ->> 0, ''), coalesce((_after ->> 1)::bigint, 0))
-          AND expires_at > clock_timestamp() AND name <> 'towpath:housekeeping'  -- the scheduler's own
+          AND expires_at > clock_timestamp() AND name <> 'towpath:pruner'  -- the scheduler's own
         ORDER BY name, token LIMIT _limit + 1), _limit);
 END $$;
+CALL _entry_point('get_leases_v1');

@@ -1,6 +1,7 @@
 -- What becomes of a job when its run stops without completing.
 
--- Its handler may be in a fleet that is scaled to zero, so a worker's declaration is enough.
+-- Whether an online worker knows this job type. A declaration without a handler counts too, since the
+-- workers that have the handler may be scaled to zero.
 CREATE OR REPLACE FUNCTION _is_known(_queue text, _type text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM _online_worker
@@ -22,7 +23,7 @@ CREATE OR REPLACE FUNCTION _outcome_rule(_outcome text) RETURNS TABLE (
         ('cancelled', 'cancelled', false,  false, false,     false),
         ('released',  'released',  false,  false, true,      true),   -- the worker gave it back
         ('crashed',   'crashed',   false,  true,  true,      true),   -- its lease expired
-        ('blamed',    'crashed',   false,  true,  true,      true),   -- the same, while on trial
+        ('crashed_alone', 'crashed', false, true, true,      true),   -- the same, while it ran alone in quarantine
         ('unhandled', 'failed',    false,  false, true,      false)   -- no handler; due_at is when to give up
     ) AS rules (outcome, recorded_as, uses_attempt, is_crash, cut_short, keeps_slot)
     WHERE outcome = _outcome
@@ -35,7 +36,7 @@ BEGIN
     RETURN ARRAY(
         SELECT ROW(job.id, job.queue, job.lane, job.type, stopped, status, told.error, told.recorded_as,
                    uses_attempt OR is_crash, job.runs + (told.recorded_as IS NOT NULL)::int,
-                   counted.attempts, counted.crashes, counted.strikes, counted.unhandled_since,
+                   counted.attempts, counted.crashes, counted.crashes_alone, counted.unhandled_since,
                    _rank(job.priority, cut_short OR outcome = 'parked'),
                    status IN ('pending', 'retrying') AND (job.strict OR keeps_slot),
                    counted.max_attempts)::settlement
@@ -46,7 +47,7 @@ BEGIN
         CROSS JOIN LATERAL (
             SELECT job.attempts + uses_attempt::int AS attempts,
                    CASE WHEN cut_short THEN job.crashes + is_crash::int ELSE 0 END AS crashes,
-                   CASE WHEN cut_short THEN job.strikes + (outcome = 'blamed')::int ELSE 0 END AS strikes,
+                   CASE WHEN cut_short THEN job.crashes_alone + (outcome = 'crashed_alone')::int ELSE 0 END AS crashes_alone,
                    CASE WHEN outcome = 'unhandled' THEN coalesce(job.unhandled_since, _now) END
                        AS unhandled_since,
                    coalesce(job.max_attempts, (SELECT (declared -> job.type ->> 'max_attempts')::int FROM worker
@@ -55,7 +56,7 @@ BEGIN
         CROSS JOIN LATERAL (
             SELECT CASE
                 WHEN job.cancel_requested OR outcome = 'cancelled' THEN 'cancelled'
-                WHEN outcome = 'fatal' OR counted.strikes >= 2 THEN 'dlq'
+                WHEN outcome = 'fatal' OR counted.crashes_alone >= 2 THEN 'dlq'
                 WHEN uses_attempt AND counted.attempts >= counted.max_attempts THEN 'dlq'
                 WHEN CASE WHEN counted.unhandled_since + (due_at - _now) <= _now
                           THEN NOT _is_known(job.queue, job.type) END THEN 'dlq'
@@ -64,7 +65,7 @@ BEGIN
             OFFSET 0
         ) decided
         CROSS JOIN LATERAL (
-            SELECT CASE WHEN status = 'dlq' AND counted.strikes >= 2 THEN format(
+            SELECT CASE WHEN status = 'dlq' AND counted.crashes_alone >= 2 THEN format(
                        E'Crashed: this job keeps killing its worker\n%s runs in a row were lost, '
                        'the last two of them while it ran on its own.', counted.crashes)
                    ELSE stopped.error END AS error,
@@ -88,13 +89,13 @@ BEGIN
             FROM unnest(_settled) WHERE runs > 100))
     ), counted AS (
         UPDATE job
-        SET runs = new.runs, attempts = new.attempts, crashes = new.crashes, strikes = new.strikes,
+        SET runs = new.runs, attempts = new.attempts, crashes = new.crashes, crashes_alone = new.crashes_alone,
             deferrals = deferrals + (recorded_as IS NOT DISTINCT FROM 'deferred')::int,
             retrying = status = 'retrying',
             unhandled_since = new.unhandled_since, cursor = coalesce((stopped).cursor, cursor),
             max_attempts = CASE WHEN is_failure THEN new.max_attempts ELSE job.max_attempts END,
             setback = CASE WHEN NOT is_failure THEN setback WHEN cursor IS NOT NULL THEN
-                ARRAY[hashtextextended(cursor::text, 0), new.attempts, new.crashes, new.strikes] END,
+                ARRAY[hashtextextended(cursor::text, 0), new.attempts, new.crashes, new.crashes_alone] END,
             queued_runs = CASE WHEN (stopped).outcome <> 'parked' OR expires_at IS NULL THEN queued_runs
                                WHEN _has_only_queued(job) THEN new.runs ELSE queued_runs END
         FROM (SELECT *, (SELECT ctid FROM job WHERE id = settled.id) AS job_row
@@ -169,7 +170,7 @@ BEGIN
 END $$;
 
 -- Returns a fate for each outcome: the job's status, 'refused', or 'busy' to try again.
-CREATE OR REPLACE FUNCTION _hand_in(_worker bigint, _outcomes json) RETURNS text[]
+CREATE OR REPLACE FUNCTION _finish_runs(_worker bigint, _outcomes json) RETURNS text[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz;

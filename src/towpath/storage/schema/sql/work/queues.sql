@@ -1,13 +1,14 @@
 -- Finding the queues that have work, so that no call pays for the others.
 --
--- With a few queues, an exchange simply visits them all. With more, a worker keeps a rota of their
--- heads (worker/claiming/rota.py) and names only the best. For a caller that keeps none, the queues
--- with work are looked up at each exchange.
+-- With a few queues, an exchange looks at them all. With more, the worker's queue selector
+-- (worker/fetching/selector.py) remembers what each has next, and names only the best. For a caller that has
+-- no selector, the queues with work are looked up at each exchange.
 
 CREATE OR REPLACE FUNCTION _queue_names(_most int = NULL) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(SELECT DISTINCT name FROM queue_name ORDER BY name LIMIT _most);
 END $$;
+CALL _entry_point('queue_names_v1');
 
 -- The queues that have a row in one of _tables, found by skipping from each name to the next, with
 -- repeats. Those in _known are listed unseen, which spares a walk over their dead entries.
@@ -69,12 +70,13 @@ BEGIN
         SELECT name FROM unnest(_queues_in('{scheduled, lane_state}')) AS name
         WHERE _next_due(name, NULL) <= clock_timestamp());
 END $$;
+CALL _entry_point('due_queues_v1');
 
--- The heads of those of _queues that have one, in the same order. It takes no lock.
-CREATE OR REPLACE FUNCTION _heads_of(_queues text[], _all_floors jsonb, _worker bigint) RETURNS queue_head[]
+-- What is next in each of _queues that has work, in the same order. It takes no lock.
+CREATE OR REPLACE FUNCTION _upcoming_in(_queues text[], _all_floors jsonb, _worker bigint) RETURNS next_up[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    _heads queue_head[] := '{}';
+    _upcoming next_up[] := '{}';
     _queue text;
     _floors jsonb;
     _rank bigint;
@@ -101,37 +103,38 @@ BEGIN
             END IF;
         END IF;
         IF _rank IS NOT NULL OR _due_at IS NOT NULL THEN
-            _heads := _heads || ROW(_queue, _rank, _due_at)::queue_head;
+            _upcoming := _upcoming || ROW(_queue, _rank, _due_at)::next_up;
         END IF;
     END LOOP;
-    RETURN _heads;
+    RETURN _upcoming;
 END $$;
 
--- As storage/calls/wire.py, Head.
-CREATE OR REPLACE FUNCTION _describe_heads(_heads queue_head[]) RETURNS json LANGUAGE plpgsql AS $$
+-- As storage/calls/wire.py, NextUp.
+CREATE OR REPLACE FUNCTION _describe_upcoming(_upcoming next_up[]) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN to_json(ARRAY(
-        SELECT json_build_array(queue, rank, _seconds_in(due_at - clock_timestamp())) FROM unnest(_heads)));
+        SELECT json_build_array(queue, rank, _seconds_in(due_at - clock_timestamp())) FROM unnest(_upcoming)));
 END $$;
 
--- A worker's poll, which finds what no hint has told it.
-CREATE OR REPLACE FUNCTION _poll(_worker bigint, _served text[], _bookmark jsonb) RETURNS json
+-- A worker's poll, which finds the work for which no notification came.
+CREATE OR REPLACE FUNCTION _poll(_worker bigint, _queues text[], _bookmark jsonb) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     _floors jsonb := CASE WHEN _bookmark ->> 'epoch' = _epoch() THEN _bookmark -> 'floors' END;
 BEGIN
-    RETURN _describe_heads(_heads_of(_queues_with_work(_served, _floors), _floors, _worker));
+    RETURN _describe_upcoming(_upcoming_in(_queues_with_work(_queues, _floors), _floors, _worker));
 END $$;
+CALL _entry_point('poll_v1');
 
--- The _width queues with the best heads, sorted. A claim from them may take no job whose rank is
--- worse than `bar`, since another queue has a better one.
-CREATE OR REPLACE FUNCTION _shortlist(_heads queue_head[], _width int, INOUT bar bigint, OUT queues text[])
+-- The _width queues whose next jobs rank best, sorted. A claim from them may take no job whose rank is
+-- worse than `cutoff`, since another queue has a better one.
+CREATE OR REPLACE FUNCTION _shortlist(_upcoming next_up[], _width int, INOUT cutoff bigint, OUT queues text[])
 LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT least(bar, min(rank) FILTER (WHERE place > _width)),
+    SELECT least(cutoff, min(rank) FILTER (WHERE place > _width)),
            coalesce(array_agg(queue ORDER BY queue COLLATE "C") FILTER (WHERE place <= _width), '{}')
-    INTO bar, queues FROM (
+    INTO cutoff, queues FROM (
         SELECT queue, rank, row_number() OVER (ORDER BY rank, ordinality) AS place
-        FROM unnest(_heads) WITH ORDINALITY WHERE rank <= coalesce(bar, rank)
+        FROM unnest(_upcoming) WITH ORDINALITY WHERE rank <= coalesce(cutoff, rank)
     ) ranked;
 END $$;

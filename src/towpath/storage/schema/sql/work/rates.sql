@@ -31,8 +31,9 @@ BEGIN
     END IF;
 END $$;
 
--- How many jobs of a rated lane are ready, and the ordinal of the last. Many are not counted but told
--- by their ordinals, which include a job that was cancelled among them until those before it start.
+-- How many jobs of a rated lane are ready, and the ordinal of the last. A large number is worked
+-- out from the first and last ordinals instead of counted. That overstates it by any cancelled job in
+-- between, until the jobs before that one have started.
 CREATE OR REPLACE FUNCTION _promised(_queue text, _lane text, _floor bigint, OUT jobs bigint, OUT last bigint)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

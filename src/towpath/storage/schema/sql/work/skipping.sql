@@ -18,6 +18,7 @@ BEGIN
          ORDER BY due_at, id LIMIT 1),
         EXISTS (SELECT FROM rated_start) OR EXISTS (SELECT FROM lease WHERE cooling) OR EXISTS (SELECT FROM _short_quotas()));
 END $$;
+CALL _entry_point('next_wait_v1');
 
 CREATE OR REPLACE FUNCTION _forget_limits() RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -31,6 +32,7 @@ BEGIN
     PERFORM _signal(queue, key, 0) FROM lane_state WHERE wake_at IS NOT NULL;
     RETURN true;
 END $$;
+CALL _entry_point('forget_limits_v1');
 
 -- Brings forward the timeout that would come first.
 CREATE OR REPLACE FUNCTION _time_out_next(_queues text[]) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -47,6 +49,7 @@ BEGIN
     UPDATE scheduled SET due_at = clock_timestamp() WHERE id = _id;
     RETURN FOUND;
 END $$;
+CALL _entry_point('time_out_next_v1');
 
 -- Brings forward the wait of one of these kinds that is due soonest, among jobs whose runs stay in place.
 CREATE OR REPLACE FUNCTION _hurry_waits(_ids bigint[], _kinds text[]) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -57,3 +60,4 @@ BEGIN
         ORDER BY due_at LIMIT 1);
     RETURN FOUND;
 END $$;
+CALL _entry_point('hurry_waits_v1');

@@ -28,12 +28,14 @@ BEGIN
     END IF;
     RETURN _id;
 END $$;
+CALL _entry_point('register_worker_v2');
 
--- Tells the other workers that this one is the lookout of these queues (worker/claiming/lookout.py). A few
--- workers need none, and nor does a queue with jobs that only some of them can run. Returns whether any did.
-CREATE OR REPLACE FUNCTION _give_notice(_worker bigint, _queues text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Tells the other workers that this one is idle, so that they let it fetch first from these queues
+-- (worker/fetching/cooldown.py). That is skipped for a queue with few workers, and for one with jobs that only
+-- some workers can run. Returns whether it announced any queue.
+CREATE OR REPLACE FUNCTION _announce_idle(_worker bigint, _queues text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM _notify('lookout', concat_ws(':', _worker, workers, served))
+    PERFORM _notify('idle', concat_ws(':', _worker, workers, served))
     FROM unnest(_queues) AS served CROSS JOIN LATERAL (
         SELECT count(*) AS workers FROM _online_worker WHERE queues IS NULL OR served = ANY (queues)
     ) fleet
@@ -42,6 +44,7 @@ BEGIN
     ) IS NULL;
     RETURN FOUND;
 END $$;
+CALL _entry_point('announce_idle_v1');
 
 -- The (1-based) places of the runs that were lost or cancelled. It gives up rather than wait for a
 -- table, as during CLUSTER or VACUUM FULL: the news can wait for the next beat, and the renewal
@@ -66,30 +69,33 @@ END $$;
 -- Renews all of a worker's leases by writing one row, its own, so it waits for nobody. Returns the
 -- news of its runs, or null if the worker is not registered.
 CREATE OR REPLACE FUNCTION _heartbeat(
-    _worker bigint, _beat bigint, _ids bigint[], _tokens bigint[], _on_trial bigint[]
+    _worker bigint, _beat bigint, _ids bigint[], _tokens bigint[], _quarantined bigint[]
 ) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE worker
     SET heartbeat_at = clock_timestamp(), tokens = ARRAY(SELECT DISTINCT unnest(_tokens)),
-        on_trial = _on_trial, beat = _beat
+        quarantined = _quarantined, beat = _beat
     WHERE id = _worker AND beat <= _beat;  -- one that was held up on its way must not undo a later one
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
     RETURN _news_of_runs(_worker, _ids, _tokens);
 END $$;
+CALL _entry_point('heartbeat_v3');
 
 -- The ids and tokens of a worker's runs, among which it finds claims whose reply was lost.
 CREATE OR REPLACE FUNCTION _runs_of(_worker bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN to_json(ARRAY(SELECT ARRAY[id, token] FROM running WHERE worker_id = _worker));
 END $$;
+CALL _entry_point('runs_of_v1');
 
 CREATE OR REPLACE FUNCTION _stop_worker(_worker bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE worker SET stopped_at = clock_timestamp() WHERE id = _worker;
     RETURN FOUND;
 END $$;
+CALL _entry_point('stop_worker_v1');
 
 -- Takes back up to _limit runs whose leases have expired, and returns what became of them.
 CREATE OR REPLACE FUNCTION _recover(_limit int) RETURNS json LANGUAGE plpgsql AS $$
@@ -104,8 +110,8 @@ BEGIN
         DELETE FROM running r
         WHERE ctid = ANY (_rows) AND (SELECT expired FROM _run_lease WHERE id = r.id)
         RETURNING id, _stopped_run(
-            r, CASE WHEN (SELECT r.id = ANY (on_trial) FROM worker WHERE id = r.worker_id)
-                    THEN 'blamed' ELSE 'crashed' END,
+            r, CASE WHEN (SELECT r.id = ANY (quarantined) FROM worker WHERE id = r.worker_id)
+                    THEN 'crashed_alone' ELSE 'crashed' END,
             error => format('Crashed: worker %s stopped renewing its lease', worker_id)) AS stopped
     )
     SELECT array_agg(stopped ORDER BY id) INTO _stopped FROM lost;
@@ -117,3 +123,4 @@ BEGIN
             'id', id, 'worker_id', (stopped).run.worker_id, 'type', type, 'status', status)
         FROM unnest(_settle_runs(_stopped))));
 END $$;
+CALL _entry_point('recover_v1');

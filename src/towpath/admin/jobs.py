@@ -1,0 +1,235 @@
+"""Finding and changing jobs, for an operator.
+
+Where a change takes `shown`, it is made only if the job is still as a page showed it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from towpath.admin import relatives
+from towpath.admin.actions import Outcome
+from towpath.api.core import core_of
+from towpath.api.queue import Queue
+from towpath.errors import JobNotFound, WrongStatus, no_such_job
+from towpath.model import checks, filters, words
+from towpath.model.records import STATUSES, JobInfo, Page
+from towpath.storage import selection
+from towpath.storage.calls import read, waits
+from towpath.storage.calls.manage import Action as Verb
+from towpath.storage.selection import PAST, Selection, Tally
+
+__all__ = [
+    "PAST",
+    "TAKES",
+    "HasChanged",
+    "Jobs",
+    "Selection",
+    "Shown",
+    "Tally",
+    "Verb",
+    "status_of",
+]
+
+TAKES = selection.STATUSES  # the statuses that each verb applies to, by a filter
+
+_SEARCH_SECONDS = 7  # then a page offers to search further
+_COUNTED = 40_000  # jobs that are read for a quick count
+_IN_STATS = {"pending": "pending", "processing": "processing", "retrying": "failed", "dlq": "dlq"}
+
+
+@dataclass(frozen=True)
+class Shown:
+    at: datetime | None
+    status: str | None = None
+
+
+class HasChanged(WrongStatus):
+    def __init__(self, job: JobInfo) -> None:
+        now = f"is {job.status} now"
+        if job.status == "dlq":
+            now = "has run again, and is back in the DLQ"
+        super().__init__(
+            f"Job {job.id} {now}, which is not what the page showed. It was left as it is."
+        )
+
+
+def status_of(job: JobInfo) -> str:
+    return "in the DLQ" if job.status == "dlq" else job.status
+
+
+class Jobs:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._core = core_of(queue)
+
+    # Looking
+
+    async def briefly(self, ids: Sequence[int]) -> list[JobInfo]:
+        """Without their documents, which may be large."""
+        return await self._core.call(read.get_briefly(list(ids)))
+
+    async def one(self, id: int) -> JobInfo:
+        if not (found := await self.briefly([checks.job_id(id)])):
+            raise no_such_job(id)
+        return found[0]
+
+    async def whole(self, id: int) -> JobInfo:
+        if (job := await self._queue.get_job(id)) is None:
+            raise no_such_job(id)
+        return job
+
+    async def explain(self, id: int) -> str | None:
+        try:
+            return await self._queue.explain(id)
+        except JobNotFound:
+            return None
+
+    async def relatives(self, id: int) -> relatives.Relatives:
+        return await relatives.relatives_of(self._core, id)
+
+    async def search(
+        self, given: Mapping[str, Any], limit: int, after: str | None = None, *, dlq: bool = False
+    ) -> Page[JobInfo]:
+        """A page of brief jobs, which may come back short if the search takes too long."""
+        only = filters.stored(given)
+        is_search = only.keys() & filters.Narrowing.__annotations__
+        patience = _SEARCH_SECONDS if is_search else 0
+        listing = read.get_dlq if dlq else read.get_jobs
+        return await selection.fill_page(
+            self._core, listing, only, limit, after, brief=True, patience=patience
+        )
+
+    async def has_any(self, given: Mapping[str, Any], *, dlq: bool) -> bool:
+        """Among the jobs that one call reads."""
+        listing = read.get_dlq if dlq else read.get_jobs
+        return bool(await self._core.call(listing(filters.stored(given), 1, None, brief=True)))
+
+    async def count(self, given: Mapping[str, Any], *, quick: bool) -> tuple[int, bool]:
+        """How many jobs match, and whether that is all of them."""
+        if given.keys() <= {"queue", "status"} and given.get("status") in _IN_STATS:
+            stats = await self._queue.stats(given.get("queue"))
+            return getattr(stats, _IN_STATS[given["status"]]), True
+        if not quick:
+            return await self._queue.count_jobs(**given), True
+        found = await self._core.call(read.find_jobs(filters.stored(given), None, _COUNTED))
+        return len(found.ids), found.next is None
+
+    def check_payload(self, type: str, payload: object) -> None:
+        """Against the arguments of the type's task, if this program has one."""
+        self._core.registry.check_payload(type, payload)
+
+    # Changing one
+
+    async def cancel(self, id: int) -> Outcome:
+        changed = await self._queue.cancel(id)
+        job = await self.one(id)
+        if not changed:
+            raise WrongStatus(f"Job {id} has already ended: it is {status_of(job)}.")
+        if job.status == "processing":
+            return Outcome(f"Job {id} is being interrupted.")
+        if job.status == "cancelled":
+            return Outcome(f"Job {id} is cancelled.")
+        return Outcome(f"Job {id} ended before it could be stopped: it is {status_of(job)}.")
+
+    async def run_now(self, id: int) -> Outcome:
+        await self._queue.run_now(id)
+        return Outcome(f"Job {id} is due now.")
+
+    async def replay(self, id: int, shown: Shown | None = None) -> Outcome:
+        if shown is None:
+            await self._queue.replay(id)
+        elif not await self._as_shown("replay", id, shown):
+            if (job := await self.one(id)).status == "dlq":
+                raise HasChanged(job)
+            return Outcome(f"Job {id} was replayed already, and is {job.status}.")
+        return Outcome(f"Job {id} is replayed.")
+
+    async def purge(self, id: int, shown: Shown | None = None) -> Outcome:
+        if shown is None:
+            await self._queue.purge(id)
+        elif not await self._as_shown("purge", id, shown):
+            if found := await self.briefly([id]):
+                raise HasChanged(found[0])
+            return Outcome(f"Job {id} was purged already.")
+        return Outcome(f"Job {id} is purged.")
+
+    async def update(self, id: int, changes: dict[str, Any], shown: Shown | None = None) -> Outcome:
+        job = await self.one(id)
+        if "payload" in changes:
+            self.check_payload(job.type, changes["payload"])
+        if shown is None:
+            await self._queue.update(id, **changes)
+        elif not await self._as_shown("update", id, shown, changes):
+            raise HasChanged(await self.one(id))
+        doubt = f"It stays in the DLQ until `towpath replay {id}`." if job.status == "dlq" else None
+        return Outcome(f"Job {id} has a new {words.series(list(changes))}.", doubt=doubt)
+
+    async def send_event(self, id: int, name: str, value: object) -> Outcome:
+        steps = (await self._core.call(waits.get_steps(id))).steps
+        awaited = [step.name for step in steps if step.kind == "event" and step.awaited]
+        first = await self._queue.send_event(id, name, value)
+        result = {"id": id, "name": name, "first": first}
+        if not first:
+            had = f"Job {id} has had the event {name!r} or its timeout already, and that stands."
+            return Outcome(had, result, refused=True)
+        doubt = None
+        if awaited and name not in awaited:
+            doubt = f"It waits for {words.named(awaited)}. Check the spelling."
+        return Outcome(f"Job {id} has been sent the event {name!r}.", result, doubt)
+
+    async def on_family(self, verb: Verb, id: int) -> Outcome:
+        cancels = verb == "cancel"
+        await self._core.call(waits.on_family("cancel" if cancels else "replay", id))
+        fate = "cancelled where unfinished" if cancels else "replayed where in the DLQ"
+        return Outcome(
+            f"Job {id} and its descendants are {fate}. In a large family, workers see to the rest."
+        )
+
+    async def rehearse(self, verb: Verb, id: int, *, family: bool) -> Outcome:
+        """Says what the verb would do, and changes nothing."""
+        job, past = await self.one(id), PAST[verb]
+        if family:
+            counts = await self._queue.get_family(id)
+            unfinished = counts.pending + counts.processing + counts.failed
+            jobs = words.counted(unfinished if verb == "cancel" else counts.dlq, "job")
+            return Outcome(f"Job {id} would have {jobs} of its family {past}.")
+        if not (job.status != "processing" if verb == "purge" else job.status in TAKES[verb]):
+            raise WrongStatus(f"Job {id} would not be {past}: its status is {job.status}.")
+        return Outcome(f"Job {id} would be {past}. Its status is {job.status}.")
+
+    async def _as_shown(
+        self, verb: Verb, id: int, shown: Shown, changes: dict[str, Any] | None = None
+    ) -> bool:
+        statuses = TAKES[verb]
+        if shown.status and (verb == "purge" or shown.status == "dlq"):
+            checks.choice("status", shown.status, [it for it in STATUSES if it != "processing"])
+            statuses = [shown.status]
+        stored = selection.stored_changes(changes) if changes else None
+        return await selection.change_one(self._core, verb, id, statuses, shown.at, stored)
+
+    # Changing many: first `select`, and once the operator has agreed, `change`
+
+    async def select(self, verb: Verb, given: Mapping[str, Any]) -> Selection:
+        return await selection.select(self._core, verb, selection.filter_for(verb, given))
+
+    @staticmethod
+    def selected(
+        verb: Verb, given: Mapping[str, Any], ids: Sequence[int], as_of: datetime
+    ) -> Selection:
+        """What `select` gave to an earlier request."""
+        return Selection(verb, selection.filter_for(verb, given), ids, as_of)
+
+    @staticmethod
+    def check_changes(changes: dict[str, Any]) -> None:
+        selection.stored_changes(changes)
+
+    async def change(
+        self,
+        selected: Selection,
+        changes: dict[str, Any] | None = None,
+        progress: Callable[[int], object] = lambda jobs: None,
+    ) -> Tally:
+        stored = selection.stored_changes(changes) if selected.action == "update" else None
+        return await selection.change(self._core, selected, stored, progress)

@@ -1,1 +1,0 @@
-"""Claiming jobs, and handing in their outcomes."""

@@ -1,0 +1,1 @@
+"""Fetching jobs: when to ask the database for more, and for which queues."""

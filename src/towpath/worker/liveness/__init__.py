@@ -1,1 +1,0 @@
-"""Keeping leases alive, and finding what stalls or kills a worker."""

@@ -1,1 +1,0 @@
-"""Keeping several worker processes running."""
