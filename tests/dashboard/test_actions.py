@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from towpath import NewJob, Ordering, Quota, Rate
 from towpath.dashboard import create_app
 from towpath.testing import drain
@@ -247,3 +249,20 @@ async def test_a_queue_is_paused_resumed_and_capped(queue, web):
     await press(web, cap, {"clear": "global_concurrency"})
     [info] = await queue.get_queues()
     assert (info.paused, info.global_concurrency) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("address", "form"),
+    [
+        ("/pause", {}),
+        ("/pause?name=mail", {}),
+        ("/pause?queue=mail&lnae=a", {}),
+        ("/pause", {"queue": ""}),
+        ("/pause?queue=mail", {"lane": ""}),
+        ("/pause?queue=mail", {"clear": "queue"}),
+    ],
+)
+async def test_an_empty_or_misspelt_field_pauses_nothing(queue, web, address, form):
+    await queue.enqueue("t", queue="mail")
+    assert (await press(web, address, form)).status_code == 400
+    assert [(each.name, each.paused) for each in await queue.get_queues()] == [("mail", False)]

@@ -155,7 +155,7 @@ def test_a_role_holds_for_every_call_through_a_pooler(cluster):
         assert cluster.sql("SELECT ended_by FROM towpath.ended") == [(role,)] * 5
         owners = "SELECT DISTINCT tableowner FROM pg_tables WHERE schemaname = 'towpath'"
         assert cluster.sql(owners) == [(role,)]
-        role = "nobody at all"
+        core_of(queue).target.flags["role"] = "nobody at all"
         with pytest.raises(ConfigurationError, match="Cannot act as the role 'nobody at all'"):
             queue.sync.stats()
 

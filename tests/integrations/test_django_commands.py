@@ -54,7 +54,8 @@ def test_a_flush_removes_jobs_only_in_tests(tasks, monkeypatch):
     try:
         call_command("migrate", verbosity=0)
         assert tasks.queue.sync.stats().pending == 1
-        call_command("flush", interactive=False)
+        with override_settings(ALLOWED_HOSTS=["example.com"]):  # it is a test all the same
+            call_command("flush", interactive=False)
         assert tasks.queue.sync.stats().pending == 0
     finally:
         teardown_test_environment()

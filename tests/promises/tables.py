@@ -12,7 +12,8 @@ from tests.support import ROOT
 PAGE = ROOT / "docs/explanation/tables.md"
 _START = "<!-- generated -->"
 _COLUMNS = """
-    SELECT relname, attname, format_type(atttypid, NULL) || CASE WHEN attnotnull THEN '' ELSE '?' END
+    SELECT relname, attname,
+           format_type(atttypid, NULL) || CASE WHEN attnotnull THEN '' ELSE '?' END
     FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
     WHERE relnamespace = 'towpath'::regnamespace AND relkind = 'r' ORDER BY relname, attnum
 """

@@ -1,4 +1,4 @@
-"""An operator's hold on one queue: the reads that the Python API does not offer."""
+"""Wraps a Queue, and adds the reads that operators need and the Python API does not offer."""
 
 from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime

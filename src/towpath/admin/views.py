@@ -37,7 +37,8 @@ class View:
     advice: str  # follows `empty`; text between backticks is code
     params: Sequence[Param] = ()
     legend: str = ""
-    paged: bool = True  # if not, a `next` says only that a quick read has left some jobs out
+    # False for a view that sums up all jobs. Its page has a `next` if only the newest were read.
+    paged: bool = True
 
 
 def pause_button(paused: object, queue: str, lane: str | None = None) -> Button:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from towpath.api import inheritance
 from towpath.errors import ConfigurationError, DatabaseUnavailable, TowpathError
-from towpath.handler.batch import jobs_in
 from towpath.handler.registry import Registry
 from towpath.model import checks
 from towpath.model.policy import Policy, WorkerOptions, WorkerSettings
@@ -35,7 +34,8 @@ class Core(Handle):
     """A queue's connection, what its program has declared, and its worker in this process."""
 
     def __init__(self, settings: Settings, policy: Policy, imports: Sequence[str] = ()) -> None:
-        file, self._module = _origin()
+        file, line, self._module = _caller()
+        self.origin = inheritance.origin(f"{os.path.basename(file or '')}:{line}", settings)
         super().__init__(replace(settings, made_in=file))
         self.policy = policy
         self.registry = Registry()
@@ -48,9 +48,7 @@ class Core(Handle):
         self.app_name: str | None = None  # module:attribute, as the command line named it
         every_core.add(self)
         is_it = partial(_has_core, weakref.ref(self))
-        self.target.inherited = partial(
-            inheritance.changes_for, self.target, is_it, bool(jobs_in())
-        )
+        self.target.inherited = partial(inheritance.changes_for, self.target, self.origin, is_it)
 
     def name(self) -> str | None:
         """As module:attribute, if the queue can be imported."""
@@ -59,7 +57,7 @@ class Core(Handle):
     def child_setup(self) -> inheritance.ChildSetup:
         names = _names_of_queues()
         queues = [
-            inheritance.describe(core.target, core.app_name or names.get(core))
+            inheritance.describe(core.target, core.app_name or names.get(core), core.origin)
             for core in list(every_core)
         ]
         modules = dict.fromkeys([(self.app_name or "").partition(":")[0], self._module])
@@ -104,23 +102,25 @@ class Core(Handle):
             raise DatabaseUnavailable(f"The database gave no answer in {timeout:.3g} s.") from None
 
 
-def _origin() -> tuple[str | None, str | None]:
-    """The file whose code is making a Queue, and the module whose import has led to that."""
-    file = None
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+def _caller() -> tuple[str | None, int, str | None]:
+    """The file and the line that are making a Queue, and the module whose import has led there."""
+    file, line = None, 0
+    for frame, at in traceback.walk_stack(inspect.currentframe()):
         name = str(frame.f_globals.get("__name__"))
         if name.startswith("towpath."):
             continue
-        file = file or os.path.abspath(frame.f_code.co_filename)
+        if file is None:
+            file, line = os.path.abspath(frame.f_code.co_filename), at
         if frame.f_code.co_name == "<module>":
             is_imported = name in sys.modules and name not in ("__main__", "__mp_main__")
-            return file, name if is_imported else None
-    return file, None
+            return file, line, name if is_imported else None
+    return file, line, None
 
 
 def _names_of_queues() -> dict["Core", str]:
-    """As module:attribute. A module is listed after those that it imports, so the first has made
-    the queue or is the nearest to it. A child may never run the part of `__main__` that names one.
+    """The first name, as module:attribute, under which each queue is found.
+
+    `__main__` is searched last, since a child does not run its `if __name__ == "__main__"` block.
     """
     names: dict[Core, str] = {}
     for module in sorted(sys.modules.copy(), key=lambda name: name in ("__main__", "__mp_main__")):
@@ -146,7 +146,7 @@ def _check_imports(names: object) -> tuple[str, ...]:
 
 
 class HasCore:
-    """The base of Queue, for the modules that it imports."""
+    """The base class of Queue. Modules that Queue imports use it, to avoid a circular import."""
 
     _core: Core
 

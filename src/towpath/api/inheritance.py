@@ -2,14 +2,17 @@
 
 A child imports the application afresh, and so makes its own Queue objects. They know nothing of a
 flag, or of a call to `configure`, that sent the worker's queues elsewhere. So the worker hands over
-those settings, each under the name by which its queue can be imported.
+those settings, each under the name by which its queue can be imported. A queue that has no such
+name is matched by where and how it was made.
 """
 
 import functools
+import hashlib
 import importlib
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,51 +24,64 @@ from towpath.storage.locate.settings import Address, Settings, Target
 _VARIABLE = "TOWPATH_QUEUE_FLAGS"
 
 
+class Origin(NamedTuple):
+    """Where and how a queue was made, which is the same for its copy in another process."""
+
+    key: str  # a digest, since it covers the URL
+    number: int  # a factory makes many queues with one key
+
+
+_made: Counter[str] = Counter()
+
+
+def origin(place: str, declared: Settings) -> Origin:
+    url = None if callable(declared.address.url) else declared.address.url
+    key = hashlib.sha256(repr((place, declared.schema, url)).encode()).hexdigest()
+    _made[key] += 1
+    return Origin(key, _made[key])
+
+
 class Handed(NamedTuple):
     """One of a parent's queues."""
 
     name: str | None  # module:attribute, if it is at the top level of a module
+    origin: Origin
     changes: dict[str, Any]  # to its Settings
-    declared: tuple[Address, str] | None = None  # its URL and schema, to match one with no name
-    configured: dict[str, Any] | None = None
+    configured: dict[str, Any]
 
 
-def describe(target: Target, name: str | None) -> Handed:
+def describe(target: Target, name: str | None, origin: Origin) -> Handed:
     changes = {**target.configured, **(target.inherited or dict)(), **target.flags}
-    return Handed(name, changes, _declared(target.declared), target.configured)
+    return Handed(name, origin, _portable(changes), _portable(target.configured))
 
 
-def _declared(settings: Settings) -> tuple[Address, str] | None:
-    return None if callable(settings.address.url) else (settings.address, settings.schema)
+def _portable(changes: dict[str, Any]) -> dict[str, Any]:
+    """Without a URL that is a function, which cannot be sent to another process."""
+    return {name: it for name, it in changes.items() if not callable(getattr(it, "url", None))}
 
 
-def changes_for(target: Target, is_it: Callable[[object], bool], is_new: bool) -> dict[str, Any]:
-    """What the parent had changed in the queue that `target` stands for.
-
-    Args:
-        is_it: Whether an object is that queue.
-        is_new: A handler made the queue, so it stands for none of the parent's unless it is named.
-    """
+def changes_for(target: Target, origin: Origin, is_it: Callable[[object], bool]) -> dict[str, Any]:
+    """What the parent had changed in its copy of a queue. `is_it` recognises that queue."""
     if not received:  # as in any process but a child
         return {}
     for each in received:
         if each.name and is_it(_look_up(each.name)):
             return each.changes
     alike = [
-        each.changes
+        each
         for each in received
-        if not is_new
+        if each.origin.key == origin.key
         and not (each.name and _look_up(each.name))
-        and each.declared == _declared(target.declared)
         and target.configured in ({}, each.configured)
     ]
-    if any(changes != alike[0] for changes in alike):
+    alike = [each for each in alike if each.origin == origin] or alike
+    if any(each.changes != alike[0].changes for each in alike):
         raise ConfigurationError(
             "The worker has several queues that were made alike and lead to different databases, "
             "and this process cannot tell which of them this one is. Give it its URL, or keep it "
             "in a variable at the top level of a module."
         )
-    return alike[0] if alike else {}
+    return alike[0].changes if alike else {}
 
 
 def _look_up(name: str) -> object:
@@ -75,9 +91,9 @@ def _look_up(name: str) -> object:
     )
 
 
-def export(name: str, url: str | None, schema: str | None) -> None:
+def export(name: str | None, origin: Origin, url: str | None, schema: str | None) -> None:
     """Passes the command line's flags to any Python process that this one starts."""
-    os.environ[_VARIABLE] = json.dumps([name, url, schema])
+    os.environ[_VARIABLE] = json.dumps([name, origin, url, schema])
 
 
 def as_changes(url: str | None, schema: str | None) -> dict[str, Any]:
@@ -88,8 +104,8 @@ def as_changes(url: str | None, schema: str | None) -> dict[str, Any]:
 def _exported() -> list[Handed]:
     if not (text := os.environ.get(_VARIABLE)):
         return []
-    name, url, schema = json.loads(text)
-    return [Handed(name, as_changes(url, schema))]
+    name, made, url, schema = json.loads(text)
+    return [Handed(name, Origin(*made), as_changes(url, schema), {})]
 
 
 received = _exported()

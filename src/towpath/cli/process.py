@@ -34,8 +34,8 @@ _THREADS_GRACE = 5  # for threads that handlers have left behind
 
 def pass_on_flags(queue: Queue, url: str | None, schema: str | None) -> None:
     """So that a program which a handler starts, and which imports the app, connects alike."""
-    if name := core_of(queue).name():
-        inheritance.export(name, url, schema)
+    core = core_of(queue)
+    inheritance.export(core.name(), core.origin, url, schema)
 
 
 def run_worker(

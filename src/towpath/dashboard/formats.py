@@ -8,7 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from towpath.model.words import amounts, counted, duration, number, rate, spend
+from towpath.model.words import counted, duration, number, rate, spend
 
 DOCUMENT_CHARACTERS = 20_000
 
@@ -63,7 +63,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         number,
-        amounts,
         spend,
         counted,
         duration,

@@ -15,7 +15,7 @@ from towpath.model import checks
 
 
 async def show(view: View, visit: Visit) -> Response:
-    """With the template of the view's name, if it has one of its own."""
+    """Renders listing.html, unless there is a template named after the view."""
     filled = [(name, text) for name, text in visit.request.query_params.items() if text]
     only = _read(view.params, filled)
     ask = Ask(ROWS, visit.get("after"), quick=not visit.get("count"))
@@ -26,14 +26,23 @@ async def show(view: View, visit: Visit) -> Response:
 
 
 async def act(action: Action, visit: Visit) -> Response:
-    """A button named `clear` sets the field that it names to `none`, whatever has been typed."""
-    form = await visit.form()
-    typed = {form["clear"]: "none"} if "clear" in form else form
-    # An empty value in the address is kept, and refused: it must not widen a change to "any".
-    arguments = _read(action.params, [*visit.request.query_params.items(), *typed.items()])
-    for param in action.params:
-        if param.required and param.name not in arguments:
-            raise InvalidInput(f"Give the {param.name}.")
+    """An empty or misspelt field is refused, so that it cannot widen the change."""
+    by_name = {param.name: param for param in action.params}
+    form = await visit.form(keep_empty=True)
+    if "clear" in form:  # a button, which sets the field that it names to `none`
+        param = by_name.get(form["clear"].partition(".")[0])
+        if param is None or param.kind is None:
+            checks.refuse("clear", "the name of a setting", form["clear"])
+        form = {form["clear"]: "none"}
+    fields = [*visit.request.query_params.items(), *form.items()]
+    checks.known_options(
+        [name.partition(".")[0] for name, _ in fields], [*by_name, "back", "as_of"]
+    )
+    arguments = _read(action.params, fields)
+    # A command may leave out its queue. An address that does so is more likely a mistake.
+    for name, param in by_name.items():
+        if param.positional and name not in arguments:
+            raise InvalidInput(f"Give the {name}.")
     return visit.report(await action.run(visit.op, **arguments))
 
 

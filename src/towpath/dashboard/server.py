@@ -115,7 +115,7 @@ class _Gate:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and _same(bearer, self._token):
             return True
-        # The signature has its time, so a copy of the cookie expires with the browser's.
+        # The cookie is signed with a timestamp, so a stolen copy expires when the browser's does.
         cookie = _bytes(request.cookies.get(self._cookie, ""))
         is_signed_in = self._signer.validate(cookie, max_age=SIGN_IN_LASTS)
         request.scope["towpath.signed_in"] = is_signed_in

@@ -103,16 +103,16 @@ class Visit:
             raise Refusal(404, "No such job", f"A job's id is a number, not {text[:40]!r}.")
         return number
 
-    async def form(self, most: int = _FORM_BYTES) -> dict[str, str]:
+    async def form(self, most: int = _FORM_BYTES, *, keep_empty: bool = False) -> dict[str, str]:
         if "towpath.form" not in (scope := self.request.scope):
             body = bytearray()
             async for chunk in self.request.stream():
                 body += chunk
                 if len(body) > most:
                     raise Refusal(413, "That was refused", "This form cannot be that large.")
-            scope["towpath.form"] = dict(parse_qsl(body.decode(errors="replace")))
+            scope["towpath.form"] = dict(parse_qsl(body.decode(errors="replace"), True))
         form: dict[str, str] = scope["towpath.form"]
-        return form
+        return {name: text for name, text in form.items() if text or keep_empty}
 
     # Addresses. Users' names go in the query, where a slash, a dot or a line break survives.
 

@@ -149,8 +149,8 @@ class _Log(logging.LoggerAdapter[logging.Logger]):
 
 log = _Log(logging.getLogger("towpath"))
 # dictConfig and fileConfig by default disable every logger that exists and that they do not name,
-# which would hide even a dead job. This unused logger tells that from a program that has disabled
-# only `towpath`, on purpose.
+# which would hide even a dead job. This logger is never used, so it is disabled only by such a
+# call. If `towpath` alone is disabled, the program meant it.
 _bystander = logging.getLogger("towpath-bystander")
 
 

@@ -45,10 +45,17 @@ def _in_tests() -> bool:
     """Between setup_test_environment() and its teardown, which add and remove `mail.outbox`. A
     staging site with the locmem backend has that too, so a second sign is needed.
     """
-    return hasattr(mail, "outbox") and bool(
-        under_test.current()
-        or list(settings.ALLOWED_HOSTS).count("testserver") > _real_hosts.count("testserver")
-    )
+    return hasattr(mail, "outbox") and bool(under_test.current() or _has_test_host())
+
+
+def _has_test_host() -> bool:
+    """It looks beneath each override_settings too, since a test may replace ALLOWED_HOSTS."""
+    layer: Any = settings
+    while layer is not None:
+        if list(layer.ALLOWED_HOSTS).count("testserver") > _real_hosts.count("testserver"):
+            return True
+        layer = getattr(layer, "default_settings", None)
+    return False
 
 
 def is_test_database(alias: str) -> bool:

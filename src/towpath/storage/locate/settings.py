@@ -49,7 +49,8 @@ class Target:
         self.declared = declared  # the arguments of Queue
         self.configured: dict[str, Any] = {}  # by Queue.configure
         self.flags: dict[str, Any] = {}  # from the command line
-        self.inherited: Callable[[], dict[str, Any]] | None = None  # a parent's two above
+        # In a child process: `configured` and `flags` of the parent's copy of the queue.
+        self.inherited: Callable[[], dict[str, Any]] | None = None
         self.framework: Adjustment | None = None  # Django's DATABASES
 
     def resolve(self) -> Settings:
