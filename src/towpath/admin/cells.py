@@ -21,7 +21,7 @@ class Link:
 @dataclass(frozen=True)
 class Text:
     text: str
-    style: Literal["name", "id", "faint", "code", "error", "badge"] = "name"
+    style: Literal["name", "id", "faint", "wrap", "code", "error", "badge"] = "name"
     link: Link | None = None
 
 

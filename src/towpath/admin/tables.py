@@ -38,7 +38,7 @@ class Table(Generic[Row]):
 
 def _when(job: "JobInfo") -> object:
     if job.waiting_for:
-        return [Text("waits for", "faint"), job.waiting_for]
+        return [Text("waits for", "faint"), Text(job.waiting_for, "wrap")]
     word = "ended" if job.ended_at else "due" if job.due_at else "started"
     return [Text(word, "faint"), job.ended_at or job.due_at or job.started_at]
 
@@ -72,7 +72,7 @@ JOBS: "Table[JobInfo]" = Table(
         Column("Status", lambda job: Text(job.status, "badge")),
         *_PLACE,
         Column("Attempts", lambda job: f"{job.attempts} of {job.max_attempts}", "number"),
-        Column("When", _when, "wrap"),
+        Column("When", _when),
         Column("Last error, or payload", _error_or_payload, "rest", wide=True),
     ],
 )
