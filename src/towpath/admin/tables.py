@@ -59,18 +59,18 @@ def _dlq_buttons(job: "JobInfo") -> list[Button]:
 
 
 _ID: "Column[JobInfo]" = Column("Id", lambda job: cells.job(job.id))
-_PLACE: "list[Column[JobInfo]]" = [
-    Column("Type", lambda job: Text(job.type)),
-    Column("Queue", lambda job: Text(job.queue)),
-    Column("Lane", lambda job: cells.lane(job.queue, job.lane)),
-]
+_QUEUE: "Column[JobInfo]" = Column("Queue", lambda job: Text(job.queue))
+_TYPE: "Column[JobInfo]" = Column("Type", lambda job: Text(job.type))
+_LANE: "Column[JobInfo]" = Column("Lane", lambda job: cells.lane(job.queue, job.lane))
 JOBS: "Table[JobInfo]" = Table(
     "job",
     lambda job: [job.id],
     [
         _ID,
+        _QUEUE,
+        _TYPE,
         Column("Status", lambda job: Text(job.status, "badge")),
-        *_PLACE,
+        _LANE,
         Column("Attempts", lambda job: f"{job.attempts} of {job.max_attempts}", "number"),
         Column("When", _when),
         Column("Last error, or payload", _error_or_payload, "rest", wide=True),
@@ -82,7 +82,9 @@ DLQ: "Table[JobInfo]" = Table(
     lambda job: [job.id],
     [
         _ID,
-        *_PLACE,
+        _QUEUE,
+        _TYPE,
+        _LANE,
         Column("Error", lambda job: Text(job.last_error or "", "error"), "rest"),
         Column("Ended", lambda job: job.ended_at),
     ],
