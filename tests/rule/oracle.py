@@ -70,7 +70,10 @@ async def faults_of(tree, job, lines):
             continue
         await _settle()
         if kind == "timeout":
-            oracle.timers[fields[0]].reschedule(0)
+            # A timer can fire in the moment between the end of a race and the cancelling of its
+            # loser. Here the loser is gone by then. Any step that it went on to is still a fault.
+            with contextlib.suppress(RuntimeError):
+                oracle.timers[fields[0]].reschedule(0)
         elif not oracle.is_in(fields[0]):
             return [*faults, f"{fields[0]} was answered, but the oracle is not in it"]
         elif fields[1] == "ok":
