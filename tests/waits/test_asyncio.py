@@ -145,3 +145,26 @@ async def test_a_run_ends_though_a_step_left_behind_has_an_answer_on_its_way(que
     await queue.send_event(added.id, "sent already")
     await queue.start_worker()
     assert (await ended(queue, added)).result is False
+
+
+@pytest.mark.parametrize("first", ["step", "wait_for"])
+async def test_no_step_begins_until_the_answer_before_it_is_safe_from_a_timer(queue, sql, first):
+    """After a crash in the second step, a timer could otherwise cancel the first call as it is
+    replayed, and the handler would take the other branch as well.
+    """
+
+    @queue.register("t")
+    async def handler(job):
+        async def branch():
+            async with asyncio.timeout(600):
+                await (job.step("first", int) if first == "step" else job.wait_for("first"))
+            return await job.step(
+                "then", lambda: dict(sql("SELECT name, given FROM towpath.journal"))
+            )
+
+        return await asyncio.create_task(branch())
+
+    added = await queue.enqueue("t")
+    await queue.send_event(added.id, "first")
+    await drain(queue)
+    assert (await queue.get_job(added.id)).result == {"first": True}

@@ -268,8 +268,10 @@ class Flow(Conductor):
         with self.lock:
             self._turns.last = max(self._turns.last, entry.turn or 0)
             if not entry.given:
+                # This is stored before the next step begins. Otherwise, after a crash in that step,
+                # a timer could cancel this call as it is replayed, and lead down another branch.
                 entry.given = True
-                self.journal.mark(entry, urgent=self.journal.has_cancellations)
+                self.journal.mark(entry)
             value, entry.value = entry.value or "null", ""
         return value
 

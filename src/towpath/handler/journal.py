@@ -18,7 +18,6 @@ class Journal:
     # Defaults live on the class, since most runs never change them.
     is_busy = False  # a round trip is under way
     is_urgent = False  # it has marks that must be stored before another step begins
-    has_cancellations = False
     joined: frozenset[str] = frozenset()  # the joins that an earlier run has closed
     _turn = 1
     _wants_load = False
@@ -115,12 +114,11 @@ class Journal:
     def read(self, entry: Entry) -> None:
         self._wanted = entry
 
-    def mark(self, entry: Entry, *, urgent: bool = True) -> None:
-        """Its marks have changed. One that is not urgent goes along with the next round trip."""
+    def mark(self, entry: Entry) -> None:
+        """Its marks have changed. No step begins until they are stored."""
         self._dirty.setdefault(entry, None)
-        self.is_urgent |= urgent
+        self.is_urgent = True
         if entry.cancelled_after is not None:
-            self.has_cancellations = True
             self._asks.pop(entry, None)
 
     def is_flushed(self) -> bool:
@@ -216,7 +214,6 @@ class Journal:
         self._turn = max((entry.turn or 0 for entry in reply.entries), default=0) + 1
         for entry in reply.entries:
             self._count(entry.kind, 1)
-        self.has_cancellations = any(e.cancelled_after is not None for e in reply.entries)
         self.is_loaded, self._wants_load = True, False
 
 
