@@ -26,8 +26,10 @@ class Batch:
 class Completer:
     """Lives on the reactor; `add` is for any thread."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, full_at: int) -> None:
         self._context = context
+        self._full_at = full_at
+        self._full = asyncio.Event()
         self._reactor = context.database.reactor
         self._runs: deque[Run] = deque()
         self._announced = False
@@ -44,10 +46,17 @@ class Completer:
         if not self._announced:
             self._announced = True
             self._reactor.soon(self._context.wake.set)
+        if len(self._runs) == self._full_at:
+            self._reactor.soon(self._full.set)
 
     async def _add_after(self, run: Run, releases: list[Future[None]]) -> None:
         await asyncio.wait(map(asyncio.wrap_future, releases))
         self.add(run)
+
+    async def until_full(self) -> None:
+        while len(self._runs) < self._full_at:
+            await self._full.wait()
+            self._full.clear()
 
     def take(self, limit: int) -> Batch:
         self._announced = False  # first, or a run that is added meanwhile could go unnoticed

@@ -82,7 +82,7 @@ class Engine:
                 self._dispatcher.watchdog,
             )
             stays = self._context.stays.run(self._context.settings.polling_interval)
-            helpers = self._poll_for_cancels(), stays
+            helpers = self._fetcher.complete_overflow(), self._poll_for_cancels(), stays
             async with self._running(*(part.run() for part in parts), *helpers):
                 async with self._running(self._maintenance.run()):
                     log.info("Worker %d is running: %s", self._context.worker_id, self._summary())

@@ -22,10 +22,13 @@ class Exchange:
         self._database = context.database
         self.timeout = min(max(context.settings.lease / 3, 5), 10)
         self._size = BatchSize(1000)
+        # Many slots are filled in thirds, so that one third is being fetched, one runs and one is
+        # being completed. For a few slots, the extra round trips would cost more than that gains.
+        self._largest_fetch = max(-(-context.settings.concurrency // 3), 50)
         self._floors = Floors()
         self._round = 0
         self._reply_was_lost = False
-        self.completer = Completer(context)
+        self.completer = Completer(context, full_at=self._largest_fetch)
         self.selector: QueueSelector | None = None  # the Fetcher sets it once the queues are many
         self.wanted = 0  # how many jobs the latest fetch asked for
         self.claim_in_flight = False
@@ -38,7 +41,8 @@ class Exchange:
             context, stays = self._context, self._context.stays
             freed = len(batch.runs) - len(stays.away.intersection(batch.runs))
             free = context.room() + freed - len(stays.returning)
-            self.wanted = max(min(free, self._size.size), 0) if may_claim else 0
+            most = min(self._size.size, self._largest_fetch)
+            self.wanted = max(min(free, most), 0) if may_claim else 0
             context.claiming = max(self.wanted - freed, 0)
             if not (batch.runs or self.wanted or orphans):
                 return None
@@ -59,6 +63,13 @@ class Exchange:
         self._floors.count(reply)
         self.completer.close(batch, reply)
         return reply, runs
+
+    async def complete(self, pool: Pool) -> Exchanged | None:
+        """Fetches nothing, so it may run beside `fetch`, and jobs still start in order."""
+        if not (batch := self.completer.take(self._size.size)).runs:
+            return None
+        self.completer.close(batch, reply := await self._send(pool, batch, (), 0))
+        return reply
 
     async def raise_floors(self, pool: Pool) -> None:
         if self._floors.survey_is_due():
@@ -109,6 +120,7 @@ class Exchange:
 
     async def _find_orphans(self, pool: Pool | None) -> list[Outcome]:
         """A claim may have committed though its reply was lost. Its jobs go back at no cost."""
+        # Noted before asking, since `complete` may close some while the answer is on its way.
         known = {(run.claimed.id, run.token) for run in self._context.held}
         runs_of = work.runs_of(self._context.worker_id)
         leased = await self._database.execute(runs_of, pool, self.timeout)
