@@ -167,8 +167,7 @@ class Jobs:
         return Outcome(f"Job {id} has a new {words.series(list(changes))}.", doubt=doubt)
 
     async def send_event(self, id: int, name: str, value: object) -> Outcome:
-        steps = (await self._core.call(waits.get_steps(id))).steps
-        awaited = [step.name for step in steps if step.kind == "event" and step.awaited]
+        awaited = (await self._core.call(waits.get_steps(id))).awaited_events()
         first = await self._queue.send_event(id, name, value)
         result = {"id": id, "name": name, "first": first}
         if not first:

@@ -8,6 +8,7 @@ from towpath.admin.jobs import Jobs
 from towpath.admin.views import Ask
 from towpath.api.core import core_of
 from towpath.api.queue import Queue
+from towpath.model import checks
 from towpath.model.figures import TypeInfo
 from towpath.model.quota import QuotaInfo
 from towpath.model.records import Activity, DlqGroup, JobInfo, LaneInfo, Page, QueueInfo, WorkerInfo
@@ -23,6 +24,8 @@ _COUNTED = 250_000  # waiting jobs, over all the lanes of a quick page
 
 class Operator:
     def __init__(self, queue: Queue) -> None:
+        if not isinstance(queue, Queue):
+            checks.refuse("queue", "a Queue", queue)
         self.queue = queue
         self.jobs = Jobs(queue)
 

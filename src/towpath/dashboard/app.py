@@ -78,8 +78,7 @@ def create_app(
         hosts: The names that the site goes by, as "ops.example.com" or "*.example.com"; "*" leaves
             the check to your site. localhost and IP addresses always pass.
     """
-    if not isinstance(queue, Queue):
-        checks.refuse("queue", "a Queue", queue)
+    op = Operator(queue)
     if not callable(authorize):
         checks.refuse("authorize", "a function that says whether a request may come in", authorize)
     checks.flag("read_only", read_only)
@@ -99,7 +98,7 @@ def create_app(
             return await _show(view, visit)
 
         async def endpoint(request: Request) -> Response:
-            visit = Visit(request, Operator(queue), read_only)
+            visit = Visit(request, op, read_only)
             try:
                 response = await answer(visit)
             except Refusal as refusal:

@@ -21,8 +21,8 @@ async def show(view: View, visit: Visit) -> Response:
     ask = Ask(ROWS, visit.get("after"), quick=not visit.get("count"))
     items, now = await gather(view.fetch(visit.op, ask, **only), visit.op.now())
     names = await queue_names(visit) if view.params else []
-    templates = [f"{view.name}.html", "listing.html"]
-    return visit.page(templates, view=view, items=items, only=only, names=names, now=now)
+    values = {"view": view, "items": items, "only": only, "names": names, "now": now}
+    return visit.page([f"{view.name}.html", "listing.html"], 200, **values)
 
 
 async def act(action: Action, visit: Visit) -> Response:

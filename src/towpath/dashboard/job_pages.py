@@ -113,13 +113,12 @@ async def job(visit: Visit) -> Response:
     )
     if info is None:
         raise Refusal(404, "No such job", f"Job {job_id} has just been purged or pruned.")
-    awaited = [step.name for step in family.steps.steps if step.kind == "event" and step.awaited]
     return visit.page(
         "job.html",
         job=info,
         runs=runs,
         why=why,
         relatives=family,
-        awaited=awaited,
+        awaited=family.steps.awaited_events(),
         now=max(now, info.ended_at or now),
     )

@@ -80,8 +80,6 @@ def _listen(host: str, port: int, anywhere: bool) -> socket.socket:
 
 
 def standalone_app(queue: Queue, *, token: str, read_only: bool = False) -> ASGIApp:
-    if not isinstance(queue, Queue):
-        checks.refuse("queue", "a Queue", queue)
     # Any name will do: a site that rebinds its own to this server has neither token nor cookie.
     return create_app(queue, authorize=_Gate(queue, token).admit, read_only=read_only, hosts=["*"])
 

@@ -172,9 +172,11 @@ class Visit:
 
     # Answers
 
-    def page(self, template: str | list[str], status: int = 200, /, **values: object) -> Response:
+    def page(
+        self, template: str | list[str | jinja2.Template], status: int = 200, /, **values: object
+    ) -> Response:
         notice = unquote(self.request.cookies.get(_NOTICE_COOKIE, "")) if self.get("done") else ""
-        page = _templates.select_template([template] if isinstance(template, str) else template)
+        page = _templates.get_or_select_template(template)
         shown = {"visit": self, "url": self.url, "notice": notice, **values}
         response = HTMLResponse(page.render(shown), status)
         if notice:

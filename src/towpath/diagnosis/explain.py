@@ -61,7 +61,7 @@ def of_quota(quota: QuotaInfo) -> str:
         for unit, rate in quota.limits.items()
     ]
     parts = ["is cooling down"] if quota.cool_until else []
-    parts += [f"has used {series(uses or ['nothing'])}"]
+    parts.append(f"has used {series(uses or ['nothing'])}")
     return f"which {series(parts)}"
 
 

@@ -46,3 +46,6 @@ class StepInfo:
 class Steps:
     total: int
     steps: list[StepInfo]  # the latest, oldest first
+
+    def awaited_events(self) -> list[str]:
+        return [step.name for step in self.steps if step.kind == "event" and step.awaited]

@@ -148,9 +148,8 @@ class Runner:
         if not run.thread:
             run.stop = None
         if isinstance(error, asyncio.CancelledError) and not run.closing:
-            escapes.fail_runs_that_exited(
-                sys.exception()
-            )  # which may be why the loop is shutting down
+            # A callback's SystemExit may be why the loop is shutting down.
+            escapes.fail_runs_that_exited(sys.exception())
             # If the loop is shutting down, the worker hears of it in this same turn of the loop.
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)

@@ -117,7 +117,6 @@ def get_dlq(
 def _jobs(
     name: str, only: filters.Stored, limit: int, after: str | None, brief: bool
 ) -> Operation[Page[JobInfo]]:
-    name = f"{name}"
     item = reading(JobInfo) if brief else job_info
     return listing(name, only, brief, limit=limit, after=after, item=item)
 

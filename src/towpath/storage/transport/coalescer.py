@@ -198,7 +198,7 @@ def coalescer_for(
     database: Database, build: Callable[[list[Item]], Operation[list[Reply]]]
 ) -> Coalescer[Item, Reply]:
     """The one that all callers of `build` share on this database."""
-    found: Coalescer[Item, Reply] = database.coalescers.get(
-        build
-    ) or database.coalescers.setdefault(build, Coalescer(database, build))
+    if build not in database.coalescers:  # setdefault, since two threads may get here at once
+        database.coalescers.setdefault(build, Coalescer(database, build))
+    found: Coalescer[Item, Reply] = database.coalescers[build]
     return found
