@@ -266,3 +266,11 @@ async def test_an_empty_or_misspelt_field_pauses_nothing(queue, web, address, fo
     await queue.enqueue("t", queue="mail")
     assert (await press(web, address, form)).status_code == 400
     assert [(each.name, each.paused) for each in await queue.get_queues()] == [("mail", False)]
+
+
+async def test_clearing_keeps_to_the_queue_that_the_form_names(queue, web):
+    for name in ("default", "mail"):
+        await queue.set_lane("a", queue=name, concurrency=5)
+    assert (await press(web, "/set-lane?key=a", {"qeue": "x", "clear": "rate"})).status_code == 400
+    await press(web, "/set-lane?key=a", {"queue": "mail", "clear": "concurrency"})
+    assert [lane.queue for lane in await queue.get_lanes() if lane.overridden] == ["default"]

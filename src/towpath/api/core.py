@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from towpath.api import inheritance
 from towpath.errors import ConfigurationError, DatabaseUnavailable, TowpathError
+from towpath.handler.batch import jobs_in
 from towpath.handler.registry import Registry
 from towpath.model import checks
 from towpath.model.policy import Policy, WorkerOptions, WorkerSettings
@@ -34,8 +35,9 @@ class Core(Handle):
     """A queue's connection, what its program has declared, and its worker in this process."""
 
     def __init__(self, settings: Settings, policy: Policy, imports: Sequence[str] = ()) -> None:
-        file, line, self._module = _caller()
-        self.origin = inheritance.origin(f"{os.path.basename(file or '')}:{line}", settings)
+        file, scope, self._module = _caller()
+        is_in_order = self._module is not None or not jobs_in()
+        self.origin = inheritance.origin(f"{file}:{scope}", settings, is_in_order=is_in_order)
         super().__init__(replace(settings, made_in=file))
         self.policy = policy
         self.registry = Registry()
@@ -102,19 +104,19 @@ class Core(Handle):
             raise DatabaseUnavailable(f"The database gave no answer in {timeout:.3g} s.") from None
 
 
-def _caller() -> tuple[str | None, int, str | None]:
-    """The file and the line that are making a Queue, and the module whose import has led there."""
-    file, line = None, 0
-    for frame, at in traceback.walk_stack(inspect.currentframe()):
+def _caller() -> tuple[str | None, str, str | None]:
+    """The file and the function or class that make a Queue, and the module being imported."""
+    file, scope = None, ""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         name = str(frame.f_globals.get("__name__"))
         if name.startswith("towpath."):
             continue
         if file is None:
-            file, line = os.path.abspath(frame.f_code.co_filename), at
+            file, scope = os.path.abspath(frame.f_code.co_filename), frame.f_code.co_qualname
         if frame.f_code.co_name == "<module>":
             is_imported = name in sys.modules and name not in ("__main__", "__mp_main__")
-            return file, line, name if is_imported else None
-    return file, line, None
+            return file, scope, name if is_imported else None
+    return file, scope, None
 
 
 def _names_of_queues() -> dict["Core", str]:

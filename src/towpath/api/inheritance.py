@@ -28,17 +28,19 @@ class Origin(NamedTuple):
     """Where and how a queue was made, which is the same for its copy in another process."""
 
     key: str  # a digest, since it covers the URL
-    number: int  # a factory makes many queues with one key
+    # Its place among the queues with that key. None for one that a handler has made, since
+    # handlers ask for their queues in any order.
+    number: int | None
 
 
 _made: Counter[str] = Counter()
 
 
-def origin(place: str, declared: Settings) -> Origin:
+def origin(place: str, declared: Settings, *, is_in_order: bool) -> Origin:
     url = None if callable(declared.address.url) else declared.address.url
     key = hashlib.sha256(repr((place, declared.schema, url)).encode()).hexdigest()
     _made[key] += 1
-    return Origin(key, _made[key])
+    return Origin(key, _made[key] if is_in_order else None)
 
 
 class Handed(NamedTuple):
@@ -71,10 +73,10 @@ def changes_for(target: Target, origin: Origin, is_it: Callable[[object], bool])
         each
         for each in received
         if each.origin.key == origin.key
+        and origin.number in (None, each.origin.number)
         and not (each.name and _look_up(each.name))
         and target.configured in ({}, each.configured)
     ]
-    alike = [each for each in alike if each.origin == origin] or alike
     if any(each.changes != alike[0].changes for each in alike):
         raise ConfigurationError(
             "The worker has several queues that were made alike and lead to different databases, "

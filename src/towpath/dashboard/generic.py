@@ -29,15 +29,17 @@ async def act(action: Action, visit: Visit) -> Response:
     """An empty or misspelt field is refused, so that it cannot widen the change."""
     by_name = {param.name: param for param in action.params}
     form = await visit.form(keep_empty=True)
-    if "clear" in form:  # a button, which sets the field that it names to `none`
-        param = by_name.get(form["clear"].partition(".")[0])
-        if param is None or param.kind is None:
-            checks.refuse("clear", "the name of a setting", form["clear"])
-        form = {form["clear"]: "none"}
-    fields = [*visit.request.query_params.items(), *form.items()]
-    checks.known_options(
-        [name.partition(".")[0] for name, _ in fields], [*by_name, "back", "as_of"]
-    )
+    cleared = form.pop("clear", None)  # a button, which sets the field that it names to `none`
+    query = visit.request.query_params
+    names = [field.partition(".")[0] for field in (*query, *form)]
+    checks.known_options(names, [*by_name, "back", "as_of"])
+    if cleared is not None:
+        settings = [name for name, param in by_name.items() if param.kind]
+        checks.choice("clear", cleared.partition(".")[0], settings)
+        # What was typed for a setting is dropped. The fields that say what to change stay.
+        form = {key: text for key, text in form.items() if key.partition(".")[0] not in settings}
+        form[cleared] = "none"
+    fields = [*query.items(), *form.items()]
     arguments = _read(action.params, fields)
     # A command may leave out its queue. An address that does so is more likely a mistake.
     for name, param in by_name.items():

@@ -52,7 +52,8 @@ def _has_test_host() -> bool:
     """It looks beneath each override_settings too, since a test may replace ALLOWED_HOSTS."""
     layer: Any = settings
     while layer is not None:
-        if list(layer.ALLOWED_HOSTS).count("testserver") > _real_hosts.count("testserver"):
+        hosts = list(getattr(layer, "ALLOWED_HOSTS", ()))
+        if hosts.count("testserver") > _real_hosts.count("testserver"):
             return True
         layer = getattr(layer, "default_settings", None)
     return False
