@@ -34,12 +34,14 @@ def test_a_signal_to_every_process_counts_once(towpath, write_app, queue, tmp_pa
     write_app("""
         @queue.register("wait")
         async def wait(job):
+            print("Begun")
             while not os.path.exists("go"):
                 await asyncio.sleep(0.01)
     """)
     queue.sync.enqueue_many([NewJob("wait")] * 2)
     supervisor = towpath("worker", "app", "--processes", 2)
-    until_sync(lambda: queue.sync.stats().processing == 2)
+    # A job that is claimed and has not begun would be handed back.
+    until_sync(lambda: supervisor.output().count("Begun") == 2)
     os.killpg(supervisor.pid, signal.SIGTERM)
     until_sync(lambda: supervisor.output().count("Waiting for 1 running job") == 2)
     (tmp_path / "go").touch()
