@@ -79,5 +79,6 @@ nav:
       - reference/signatures.md
       - reference/options.md
       - reference/waiting.md
+      - reference/limits.md
       - reference/cli.md
       - reference/sql.md

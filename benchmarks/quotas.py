@@ -7,8 +7,8 @@ from benchmarks.trial import Bench
 
 # As if a million calls had each been granted on its own.
 _FILL_WINDOW = """
-    INSERT INTO towpath.draw (id, at, expires_at, per, counted_to, amount, used, quota, unit)
-    SELECT nextval('towpath.tick'), at, expires_at, per, counted_to, 1, used + n, quota, unit
+    INSERT INTO towpath.draw (id, at, expires_at, per, left_by, amount, used, quota, unit)
+    SELECT nextval('towpath.tick'), at, expires_at, per, left_by, 1, used + n, quota, unit
     FROM (SELECT DISTINCT ON (unit) * FROM towpath.draw ORDER BY unit, id DESC) last,
          generate_series(1, %(count)s) AS n ORDER BY n
 """

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from towpath.model.family import Family
     from towpath.model.figures import TypeInfo
     from towpath.model.options import Dedup, NewJob, Ordering, Rate
-    from towpath.model.quota import Quota, QuotaInfo
+    from towpath.model.quota import Quota, QuotaInfo, QuotaLane
     from towpath.model.records import (
         Enqueued,
         Finding,
@@ -95,6 +95,7 @@ __all__ = [
     "Quota",
     "QuotaExhausted",
     "QuotaInfo",
+    "QuotaLane",
     "Rate",
     "RunInfo",
     "ScheduleInfo",

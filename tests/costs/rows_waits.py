@@ -49,8 +49,8 @@ def children_of_a_large_family(meter, size):
 def grants_in_a_full_window(meter, size):
     meter.spend(QUOTA, tokens=1)
     meter.sql(
-        "INSERT INTO towpath.draw (id, at, expires_at, per, counted_to, amount, used, quota, unit)"
-        " SELECT nextval('towpath.tick'), at, expires_at, per, counted_to, 1, 1 + n, quota, unit"
+        "INSERT INTO towpath.draw (id, at, expires_at, per, left_by, amount, used, quota, unit)"
+        " SELECT nextval('towpath.tick'), at, expires_at, per, left_by, 1, 1 + n, quota, unit"
         " FROM towpath.draw, generate_series(1, %s) AS n",
         size,
     )

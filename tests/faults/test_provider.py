@@ -1,4 +1,4 @@
-"""A metered provider on loopback, called by four workers from three queues."""
+"""A metered provider on loopback, with uneven delays, called by three workers from three queues."""
 
 import collections
 import random
@@ -14,11 +14,8 @@ from tests.faults.fleet import kill, says
 from tests.support import until_sync
 
 WINDOW = 20
-# A grant is counted for this much longer than the provider counts its call, so a call that comes up
-# to that long after its grant is safe.
-MARGIN = 1
 LIMITS = {"requests": 180, "tokens": 30_000}
-QUOTA = Quota("llm", **{unit: Rate(most, WINDOW + MARGIN) for unit, most in LIMITS.items()})
+QUOTA = Quota("llm", **{unit: Rate(most, WINDOW) for unit, most in LIMITS.items()})
 
 
 class Provider(ThreadingHTTPServer):
@@ -47,6 +44,7 @@ class Provider(ThreadingHTTPServer):
 
 class _Call(BaseHTTPRequestHandler):
     def do_GET(self):
+        time.sleep(random.choice([0, 0, 0.02, 0.15, 0.4]))  # on its way in
         self.send_response(200 if self.server.admit(int(self.path[1:])) else 429)
         self.end_headers()
 
@@ -64,7 +62,7 @@ def work(url, port):
             web.open(f"http://127.0.0.1:{port}/{job.payload}").close()
             spending.settle(tokens=job.payload)
 
-    queue.sync.start_worker(concurrency=3, lease_duration=3, recovery_interval=0.25)
+    queue.sync.start_worker(concurrency=12, lease_duration=3, recovery_interval=0.25)
     print("working", flush=True)
     time.sleep(120)
 
@@ -73,15 +71,16 @@ def test_it_sends_no_429_and_nine_tenths_of_the_quota_is_used(queue, url, proces
     sizes = random.Random(1).choices([40, 300, 900], [6, 3, 1], k=600)
     with Provider() as provider:
         threading.Thread(target=provider.serve_forever, daemon=True).start()
-        workers = [processes.start("-m", __name__, url, provider.server_port) for _ in range(4)]
+        workers = [processes.start("-m", __name__, url, provider.server_port) for _ in range(3)]
         for worker in workers:
             says(worker, "working")
         queue.sync.enqueue_many(NewJob("ask", n, queue="abc"[at % 3]) for at, n in enumerate(sizes))
         until_sync(lambda: len(provider.served) > 40)
         kill(workers[0])
-        # Whole windows, margins included, so that the first burst does not flatter it.
-        over_at = provider.served[0][0] + (span := 2 * (WINDOW + MARGIN)) - MARGIN / 2
+        # From one burst to the third, so that the first does not flatter it.
+        over_at = provider.served[0][0] + 1.9 * WINDOW
         until_sync(lambda: provider.served[-1][0] > over_at, timeout=90)
+        span = min(at for at, _ in provider.served if at > over_at) - provider.served[0][0]
         for worker in workers[1:]:
             kill(worker)
         provider.shutdown()

@@ -198,6 +198,13 @@ class Session(contextlib.AbstractContextManager):
         [answer] = self.run(quotas.spend([request]))
         return request, answer
 
+    def lease(self, name, job_id, limit=1):
+        """The token, or None once the job is in line."""
+        return self.run(work.acquire_lease(name, limit, 100 * HOUR, self.fences[job_id])).token
+
+    def release(self, name, token):
+        assert self.run(work.release_lease(name, token))
+
     def survey(self):
         self._floors.adopt(self.run(self._floors.survey()))
 

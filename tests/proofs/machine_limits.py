@@ -24,7 +24,7 @@ _PASS_TIME = "; ".join(
     for table, times in {
         "rated_start": ["started_at", "expires_at"],
         "lane_state": ["wake_at"],
-        "draw": ["at", "expires_at"],
+        "draw": ["at", "expires_at", "left_by"],
     }.items()
 )
 

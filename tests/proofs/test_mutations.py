@@ -65,7 +65,7 @@ MUTATIONS = {
         (partial(lanes.test_two_claims_share_a_queues_limit, limit={"cap": 1}), "limit was passed"),
     ),
     "the lock on a lease's name": (
-        ("_acquire_lease", r"pg_advisory_xact_lock\(", "("),
+        ("_acquire_lease", r"PERFORM _lock_lines\(", "PERFORM ("),
         (fences.test_two_requests_for_a_named_lease_get_one_grant, "limit was passed"),
     ),
     "a completion's token": (COMPLETION_TOKEN, lost_run("completed")),
@@ -106,7 +106,7 @@ MUTATIONS = {
         (partial(waits.test_an_event_is_sent_as_its_job_parks, commits_first="parking"), "hangs"),
     ),
     "the lock on a quota": (
-        ("_lock_quotas", r"pg_advisory_xact_lock\(", "("),
+        ("_lock_lines", r"pg_advisory_xact_lock\(", "("),
         (waits.test_two_requests_for_the_last_of_a_quota_get_one_grant, "limit was passed"),
     ),
     "the epoch": (

@@ -94,7 +94,7 @@ async def test_settling_down_makes_room_and_settling_up_takes_it(queue, granted)
         spending.settle(tokens=Decimal("70.5"))
     assert (await quota(queue, "hourly")).used == {"tokens": 120.5}
     with pytest.raises(QuotaExhausted, match="'hourly' has no room") as refusal:
-        async with queue.spend(HOURLY):
+        async with queue.spend(HOURLY, tokens=0):
             pass
     assert refusal.value.retry_after == pytest.approx(3600, abs=60)
 
@@ -163,16 +163,22 @@ async def test_an_override_wins_until_it_is_cleared_and_may_add_a_unit(queue, gr
     assert (granted, (await quota(queue, "hourly")).limits) == ([60, 40], HOURLY.rates)
 
 
-async def test_a_request_above_the_limit_fails_and_says_so_even_if_it_was_in_line(queue, granted):
+async def test_a_request_above_the_limit_fails_but_one_above_an_override_waits(queue, granted):
     await queue.enqueue_many([NewJob("t", n) for n in (101, 60, 80)])
     await drain(queue, raise_errors=False)
     await queue.set_quota("hourly", tokens=Rate(70, per=3600))
+    await queue.enqueue("t", 5)
     await drain(queue, raise_errors=False)
-    first, _, third = await enqueued(queue)
-    assert (first.status, first.attempts, third.status) == ("dlq", 1, "dlq")
+    first, _, third, _ = await enqueued(queue)
+    assert (first.status, first.attempts, third.status, granted) == ("dlq", 1, "pending", [60, 5])
     assert (
         "101 tokens is more than the quota 'hourly' allows at all, which is 100" in first.last_error
     )
+    assert "more than an override of the quota 'hourly'" in await queue.explain(third.id)
+    assert (await quota(queue, "hourly")).too_large == 1
+    await queue.set_quota("hourly", tokens=Rate(200, per=3600))
+    await drain(queue)
+    assert granted == [60, 5, 80]
 
 
 async def test_spend_adds_up_over_runs_and_over_a_family(queue, granted):
@@ -265,7 +271,7 @@ async def test_a_crowd_for_a_named_lease_starts_each_job_about_twice(queue, sql)
         (lambda queue: queue.spend("hourly", tokens=1), "must be a Quota"),
         (lambda queue: queue.spend([], tokens=1), "must be a Quota"),
         (lambda queue: queue.spend([HOURLY, HOURLY]), "twice"),
-        (lambda queue: queue.spend(HOURLY).settle(tokens=1), "inside the block"),
+        (lambda queue: queue.spend(HOURLY, tokens=1).settle(tokens=1), "inside the block"),
         (lambda queue: Quota("", tokens=Rate(1, 1)), "name must be"),
         (lambda queue: Quota("q", tokens=5), "must be a Rate"),
         (lambda queue: queue.sync.set_quota("q"), "needs a unit"),

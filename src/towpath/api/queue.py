@@ -4,7 +4,7 @@ Each method checks its arguments and makes a call or two. The work is done in th
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, tzinfo
 from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
@@ -15,7 +15,7 @@ from towpath.diagnosis.explain import sentence
 from towpath.errors import InvalidInput, WrongStatus, no_such_job
 from towpath.handler.batch import jobs_in
 from towpath.handler.job import Job
-from towpath.handler.lease import Lease, QueueGrantor
+from towpath.handler.lease import Lease, QueueGrantor, check_lease
 from towpath.handler.registry import Batching, Executor, Handler, Hook, add_hook, is_async
 from towpath.handler.spending import QueueAccount, Spending
 from towpath.handler.verdict import RetryOn, check_retry_on
@@ -36,7 +36,7 @@ from towpath.model.options import (
     job_list,
 )
 from towpath.model.policy import Policy, WorkerOptions
-from towpath.model.quota import Amount, Quota, QuotaInfo, check_rates
+from towpath.model.quota import Amount, Quota, QuotaInfo, check_rates, check_spelling
 from towpath.model.records import (
     Enqueued,
     Finding,
@@ -291,15 +291,26 @@ class Queue(HasCore):
         return add if function is None else add(function)
 
     def batch_task(
-        self, *, size: int, wait: Duration = 0.5, **options: Unpack[BatchOptions]
+        self,
+        *,
+        size: int,
+        wait: Duration = 0.5,
+        key: Callable[[Any], Hashable] | None = None,
+        **options: Unpack[BatchOptions],
     ) -> Callable[[Callable[[list[Item]], R]], BatchTask[Item, R]]:
         """Makes a function of a list a task whose jobs are one item each. A worker calls it when
         it holds `size` of them, or when the first has waited for `wait`.
 
         It returns a result for each item, or None. An exception in that list fails its job alone.
+        With `key`, a function of the item, only items with equal keys share a batch.
         """
         checks.known_options(options, tuple(BatchOptions.__annotations__))
-        batching = Batching(checks.integer("size", size, 1, 100_000), checks.duration("wait", wait))
+        if key is not None and (not callable(key) or is_async(key)):
+            checks.refuse(
+                "key", "a plain function of the item, as in lambda item: item.tenant", key
+            )
+        size, seconds = checks.integer("size", size, 1, 100_000), checks.duration("wait", wait)
+        batching = Batching(size, seconds, key)
 
         def add(function: Callable[[list[Item]], R]) -> BatchTask[Item, R]:
             call = declaring.declare(self._core.registry, function, options, batching=batching)
@@ -416,6 +427,7 @@ class Queue(HasCore):
     def lease(self, name: str, *, limit: int = 1, ttl: Duration | None = None) -> Lease:
         """A named lease outside a job. If it is taken, entering it raises LeaseHeld."""
         seconds = checks.duration("ttl", 30 if ttl is None else ttl, checks.SHORTEST_LEASE)
+        name, limit = check_lease(name, limit)
         return Lease(QueueGrantor(self._core), name, limit, seconds)
 
     def spend(self, quota: Quota | Sequence[Quota], /, **amounts: Amount) -> Spending:
@@ -682,7 +694,7 @@ class Queue(HasCore):
         return await self._core.call(read.stats(queue))
 
     async def get_queues(self, limit: int = 100, after: str | None = None) -> Page[QueueInfo]:
-        """Every queue that has had a job or a setting, by name."""
+        """Every queue that has a setting, or has had a job lately, by name."""
         return await self._core.call(read.get_queues(limit, after))
 
     async def get_lanes(
@@ -705,7 +717,7 @@ class Queue(HasCore):
         return await self._core.call(read.get_leases(limit, after))
 
     async def get_quotas(self, limit: int = 100, after: str | None = None) -> Page[QuotaInfo]:
-        """Every quota that has been spent or set, by name, with its use and who waits for it."""
+        """Every quota that is set, or was spent lately, by name, with its use and its line."""
         return await self._core.call(quotas.get_quotas(limit, after))
 
     async def check(self) -> list[str]:
@@ -768,6 +780,8 @@ class Queue(HasCore):
         if not rates:
             raise InvalidInput("set_quota needs a unit, as in tokens=Rate(90_000, per=60).")
         check_rates(given_only(rates))
+        if known := await self._core.call(quotas.get_quota(name)):
+            check_spelling(given_only(rates), known.limits)
         await self._core.call(quotas.set_quota(name, rates))
 
     @must_await

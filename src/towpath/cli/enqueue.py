@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 )
 @click.option("--allow-failures", is_flag=True, help="With --after: however they end.")
 @click.option("--on-failure", metavar="TYPE", help="Enqueue this if it ends without completing.")
+@click.option(
+    "--on-crash",
+    type=click.Choice(["retry", "dlq"]),
+    help="After a run that is lost, times out or is cut off. Default: the task's, or retry.",
+)
 @click.option("--max-attempts", type=int, help="Runs in all. Default: the task's, or 3.")
 @click.option("--timeout", type=DURATION, help="For each run.")
 @click.option("--lease-duration", type=DURATION, help="Default: the worker's.")

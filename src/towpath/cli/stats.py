@@ -29,6 +29,7 @@ _STATS: "Table[tuple[str, Stats]]" = Table(
     [
         Column("Queue", lambda row: row[0]),
         Column("Pending", lambda row: row[1].pending, "number"),
+        Column("Runnable", lambda row: row[1].runnable, "number"),
         Column("Processing", lambda row: row[1].processing, "number"),
         Column("Retrying", lambda row: row[1].failed, "number"),
         Column("Completed", lambda row: row[1].completed, "number"),

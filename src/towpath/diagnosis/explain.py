@@ -49,6 +49,8 @@ def _wait(wait: WaitFacts) -> str:
         whose = f"of its join {wait.name!r}" if wait.name else "that it comes after"
         such_as = f", such as job {wait.such_as}" if wait.such_as else ""
         return f"it waits for {wait.left:,} of the {counted(wait.jobs, 'job')} {whose}{such_as}"
+    if wait.is_too_large:
+        return f"it asks for more than an override of the quota {wait.name!r} allows"
     at_least = "at least " if wait.ahead >= diagnose.COUNT_LIMIT else ""
     place = f"behind {at_least}{counted(wait.ahead, 'job')}" if wait.ahead else "first in line"
     use = f", {of_quota(wait.quota)}, and its turn is in about {due}" if wait.quota else ""

@@ -1,6 +1,6 @@
 """The jobs that one call of a batch task serves."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import Context, ContextVar
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -23,12 +23,15 @@ class BatchFunction(Protocol):
 
 
 class Batch:
-    """What `current_batch()` returns. `jobs` are in the order of the function's items."""
+    """What `current_batch()` returns. `jobs` are in the order of the function's items, and `key`
+    is what the task's key function gave for each of them, or None.
+    """
 
-    __slots__ = ("_lead", "jobs")
+    __slots__ = ("_lead", "jobs", "key")
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = list(jobs)
+        self.key: Any = batch_key.get()
         # It acts for all. A named lease must last as long as the longest of their own.
         self._lead = max(jobs, key=lambda job: job._port.lease_duration)
 
@@ -52,6 +55,7 @@ class Batch:
         return spend_for(self.jobs, quota, amounts)
 
 
+batch_key: ContextVar[Hashable] = ContextVar("towpath.batch_key", default=None)
 running_batch: ContextVar[Batch] = ContextVar("towpath.batch")
 
 

@@ -25,6 +25,7 @@ class Call:
     blocks_loop = False  # it is a blocking call, made on an event loop's thread
     lines: tuple[Line, ...] = ()
     is_called = False  # its turn in one of those lines has come
+    has_told = False  # those lines know that its run has not parked
     pin: str | None = None  # why the run must not park in it
     is_cut_off = False
     is_second = False  # of its name, which is in order only if the first was rolled back

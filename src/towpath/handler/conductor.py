@@ -144,7 +144,7 @@ class Conductor(RunState):
         entry = call.entry
         if entry.turn is None and entry.cancelled_after is None:
             self._asking[entry] = call
-            if entry.kind != "step":
+            if entry.kind not in ("step", "spend"):
                 self.waits[call] = None
         elif call.task:
             self._turns.add(call)

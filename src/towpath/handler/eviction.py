@@ -31,7 +31,8 @@ class Eviction:
         # A step that is blocked in a call of its own would never end, since no more are answered.
         waiting = {each for call in run.blocked if not call.outlasts_run for each in call.around}
         if run.port.interruption:
-            if run.has_ended:  # until then, the worker's own cancel is on its way
+            # Until then the worker's own cancel is on its way, but not to a batch's shared call.
+            if run.has_ended or run.home is None:
                 self.evict_callers()
         elif not all(step in waiting for step in run.running):
             return

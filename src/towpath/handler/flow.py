@@ -19,7 +19,7 @@ from towpath.handler.journal import MOST
 from towpath.handler.port import Port, Request
 from towpath.handler.state import GRACE, Home
 from towpath.handler.tasks import TaskTree
-from towpath.handler.verdict import RELEASED, Closing, Refused, RunOver
+from towpath.handler.verdict import BETWEEN_STEPS, RELEASED, Closing, Refused, RunOver
 from towpath.runtime.clock import monotonic
 from towpath.storage.calls.journal import Ask, Entry, Status
 
@@ -35,6 +35,7 @@ class Flow(Conductor):
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:
         super().__init__(port, home, is_first_run)
         self.began_at = monotonic()
+        self.unentered: dict[object, str] = {}  # blocks, each with its call in words
         self._owing: set[object] = set()  # tasks, cancelled in a call that could not be
         self.pledges: dict[Entry, tuple[str, str, object]] = {}  # transaction, words and caller
 
@@ -44,7 +45,7 @@ class Flow(Conductor):
         if port.has_ended:
             raise LeaseLost(f"This run of job {port.fence.job_id} is over, and holds no lease.")
         if port.interruption:
-            self.stop(RELEASED)
+            self.stop(RELEASED if Call(None).step else BETWEEN_STEPS)
         if port.closing or self._is_left_behind():
             self.unwinding.add(current_task())
             raise RunOver
@@ -95,6 +96,9 @@ class Flow(Conductor):
         self.has_ended, self._handler = True, self._handler or (self.tasks, self.home)
         if self._eviction:
             self._eviction.spare_root()
+        if error is None:
+            self.refuse_unentered()
+        self.unentered.clear()
         if error is not None and self.failures:
             self.failures.remark_on(error)
         if self.blocked or self.running or self.scopes or not self.journal.is_flushed():
@@ -104,6 +108,15 @@ class Flow(Conductor):
         if self._rest:
             self._rest.stop()
         self.failures = self._rest = self._eviction = None
+
+    def refuse_unentered(self) -> None:
+        if self.unentered and not self.port.closing:
+            what = next(iter(self.unentered.values()))
+            message = (
+                f"The handler called {what} and never entered it, so that limited nothing. Put the "
+                f"work in a block: `async with job.{what}:`, or `with` in a plain handler."
+            )
+            self.port.close(Closing("failed", error=Refused(message)))
 
     def abandon(self) -> None:
         """For a stand-in job, whose block can wait for nothing as it ends."""
@@ -203,7 +216,7 @@ class Flow(Conductor):
         """Blocks until the step's function may run."""
         await self.until_safe(call)
         if self.port.is_draining and call.step is None:
-            self.stop(RELEASED)
+            self.stop(BETWEEN_STEPS)
         with self.lock:
             self.check()
             self.running[call] = None
@@ -229,6 +242,8 @@ class Flow(Conductor):
             if status and (status == "ok" or not self.is_over):
                 self._store(call, status, value)
             del self.running[call]
+            if self.grants:
+                self.grants = {grant: s for grant, s in self.grants.items() if s is not call}
             if call.wake is not None or not status or call.is_cut_off or self.is_over:
                 self.changed()
 
@@ -245,6 +260,10 @@ class Flow(Conductor):
                 scope.after_step()
         if status == "ok":
             self.make_final(call.failures)
+
+    def store_failure(self, call: Call, value: str) -> None:
+        with self.lock:
+            self.journal.store(call.entry, "failed", value)
 
     def ask(self, call: Call, ask: Ask) -> None:
         with self.lock:

@@ -94,6 +94,11 @@ class Job:
         return self._claimed.deferrals
 
     @property
+    def runs(self) -> int:
+        """How many runs it has had before this one, however they ended."""
+        return self._claimed.runs
+
+    @property
     def enqueued_at(self) -> datetime:
         """When it was enqueued, by the database's clock."""
         return datetime.fromtimestamp(self._claimed.enqueued_at, UTC)
@@ -151,7 +156,8 @@ class Job:
     def spend(self, quota: Quota | Sequence[Quota], /, **amounts: Amount) -> Spending:
         """A block that takes these amounts from each quota, or from none.
 
-        If they do not fit, entering it waits for this job's turn, with no attempt used.
+        If they do not fit, entering it waits for this job's turn, with no attempt used. It raises
+        QuotaExhausted if that would take longer than a quota's `max_wait`.
         """
         return spend_for([self], quota, amounts)
 
@@ -193,6 +199,7 @@ class Job:
             except ConnectionLost:
                 flow.stop(RELEASED)  # only the cursor of the next run can tell whether it committed
             self.attempt = self._attempt_at_cursor if text == self._claimed.cursor else 1
+        flow.grants = {}  # the next run goes on from here
         self.cursor = cursor
         return added
 
@@ -376,15 +383,20 @@ def lease_for(
             f"ttl is {seconds:g} s, shorter than this job's own lease of {shortest:g} s, so "
             "it could pass to another while this job is still running. Leave ttl out."
         )
-    return Lease(RunGrantor(flow_of(job), others), name, limit, seconds)
+    lease = Lease(grantor := RunGrantor(flow := flow_of(job), others), name, limit, seconds)
+    flow.unentered[grantor] = f"lease({name!r})"
+    return lease
 
 
 def spend_for(
     jobs: Sequence[Job], quota: Quota | Sequence[Quota], amounts: dict[str, Amount]
 ) -> Spending:
     """One request for all the jobs, which share what it costs and wait together."""
-    account = RunAccount(flow_of(jobs[0]), [job._port for job in jobs[1:]], jobs[0].cursor)
-    return Spending(account, quota, amounts)
+    flow = flow_of(jobs[0])
+    account = RunAccount(flow, [job._port for job in jobs[1:]], jobs[0].cursor)
+    spending = Spending(account, quota, amounts)
+    flow.unentered[account] = "spend(...)"
+    return spending
 
 
 def flow_of(job: Job) -> Flow:
@@ -438,7 +450,10 @@ def judge_job(job: Job, error: BaseException | None) -> Verdict:
     was_cancelled = isinstance(job._home, asyncio.Task) and job._home.cancelling() > 0
     has_seen = port.interruption and (was_cancelled or job._has_seen_interruption)
     closing = port.closing or (RELEASED if has_seen else None)
-    return judge(port.interruption, closing, error, is_last, port.retry_on)
+    verdict = judge(port.interruption, closing, error, is_last, port.retry_on)
+    if job._claimed.on_crash == "dlq" and verdict.outcome == "timed_out":
+        return Verdict("timed_out", True)
+    return verdict
 
 
 def failure_of(job: Job) -> Exception | None:

@@ -6,14 +6,14 @@ from types import TracebackType
 from typing import Protocol, Self
 
 from towpath.errors import InvalidInput, LeaseHeld, LeaseLost
-from towpath.handler import waits
 from towpath.handler.calls import Scope
 from towpath.handler.flow import Flow
-from towpath.handler.port import Acquire, CoolDown, LineUp, Port, Release
+from towpath.handler.lines import Place
+from towpath.handler.port import Acquire, CoolDown, Port, Release
 from towpath.handler.verdict import RELEASED
 from towpath.model import checks
 from towpath.model.checks import Duration
-from towpath.runtime.blocking import Block, is_blocking, result_of
+from towpath.runtime.blocking import ENTER_IT, Block, Unused, is_blocking, result_of
 from towpath.storage.transport.grant import Grant
 from towpath.storage.transport.handle import Handle
 
@@ -42,8 +42,7 @@ class Lease(Block):
     def __init__(self, grantor: Grantor, name: str, limit: int, ttl: float) -> None:
         self._grantor = grantor
         self._inside = False
-        self.name = checks.name("A lease's name", name)
-        self._limit = checks.integer("A lease's limit", limit, 1)
+        self.name, self._limit = check_lease(name, limit)
         self._ttl = ttl
         self._token: int | None = None
         self._lost = False
@@ -92,6 +91,10 @@ class Lease(Block):
             raise lost(self.name)
 
 
+def check_lease(name: object, limit: object) -> tuple[str, int]:
+    return checks.name("A lease's name", name), checks.integer("A lease's limit", limit, 1)
+
+
 def lost(name: str) -> LeaseLost:
     return LeaseLost(f"The lease {name!r} was lost inside its block, so another may have held it.")
 
@@ -105,6 +108,7 @@ class RunGrantor(Scope):
 
     async def acquire(self, name: str, limit: int, ttl: float) -> int:
         flow = self._flow
+        flow.unentered.pop(self, None)
         if flow.port.interruption == "lease_lost":  # as for a handler's other writes
             flow.close(RELEASED)
             raise LeaseLost(f"This run of job {flow.port.fence.job_id} no longer holds its lease.")
@@ -125,15 +129,12 @@ class RunGrantor(Scope):
         return token
 
     async def _take(self, name: str, limit: int, ttl: float) -> int:
-        flow, lines = self._flow, [("lease", name)]
-        while True:
-            lines_left = flow.lines_left
-            if (token := await flow.request(Acquire(name, limit, ttl))) is not None:
-                waits.leave_lines(flow, lines)
-                return token
-            for port in (flow.port, *self._others):
-                await port.call(LineUp(name, limit))
-            await waits.queue_up(flow, lines, lines_left, self._others)
+        flow, others = self._flow, [port.fence for port in self._others]
+        place = Place(flow, "lease", self._others)
+        while not (token := await flow.request(Acquire(name, limit, ttl, others, place.asking()))):
+            await place.wait([name])
+        place.left([name])
+        return token
 
     def cool_down(self, token: int, duration: float) -> None:
         self._flow.port.send(CoolDown(token, duration))
@@ -161,8 +162,10 @@ class QueueGrantor:
         self._core = handle
         self._task: asyncio.Task[object] | None = None
         self._cancelled = False
+        self._unentered = Unused("queue.lease", ENTER_IT)
 
     async def acquire(self, name: str, limit: int, ttl: float) -> int:
+        self._unentered.name = None
         loop = None if is_blocking() else asyncio.get_running_loop()
 
         def on_lost() -> None:

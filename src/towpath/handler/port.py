@@ -110,6 +110,7 @@ class Watch(Message[Heard]):
     keeps_slot: bool
     stops_clock: bool  # of its timeout
     eviction: Departure | None  # the one that it has heard of
+    is_in_step: bool = False
 
 
 class Resume(Message[None]):
@@ -166,20 +167,17 @@ class BeginCompletion(Request[None]):
 
 
 class Spend(Message[quotas.Answer]):
-    item: quotas.Request | quotas.Correction
+    item: quotas.Item
 
 
 class Acquire(Request[int | None]):
-    """Replied to with the lease's token, or with None if it is taken."""
+    """Replied to with the lease's token, or else with None once the run has joined its line."""
 
     name: str
     limit: int
     ttl: float
-
-
-class LineUp(Request[None]):
-    name: str
-    limit: int
+    others: list[Fence]  # the rest of its batch
+    turn: quotas.Turn
 
 
 class CoolDown(Message[None]):

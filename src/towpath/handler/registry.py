@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, FrozenInstanceError, dataclass, field, replace
@@ -38,6 +38,7 @@ def is_async(function: object) -> bool:
 class Batching:
     size: int
     wait: float
+    key: Callable[[Any], Hashable] | None = None  # of an item
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from towpath.storage.calls import journal, produce, quotas, read, waits
 from towpath.storage.calls.operation import Operation
 from towpath.storage.calls.wire import Claimed, Fence, JobSpec
 from towpath.storage.failures import ConnectionLost, TooSlow
+from towpath.storage.transport import spending
 from towpath.storage.transport.coalescer import coalescer_for
 from towpath.storage.transport.database import Database
 from towpath.storage.transport.grant import Grant
@@ -180,11 +181,10 @@ class Requests:
                 ) from None
         return results, page.next
 
-    def spend(self, item: quotas.Request | quotas.Correction) -> Future[quotas.Answer]:
-        shared = coalescer_for(self._database, quotas.spend)
-        if isinstance(item, quotas.Correction):
-            return shared.submit(item)  # applying one twice could overshoot the limit
-        return self.insist(lambda: shared.submit(item))
+    def spend(self, item: quotas.Item) -> Future[quotas.Answer]:
+        if isinstance(item, quotas.Request):
+            return self.insist(lambda: spending.send(self._database, item))
+        return spending.send(self._database, item)  # applying one twice could overshoot the limit
 
     async def acquire(self, request: port.Acquire, grants: dict[int, Grant]) -> int | None:
         run, reactor = self._run, self._database.reactor
@@ -193,7 +193,8 @@ class Requests:
             grant = Grant(
                 self._database, request.name, request.ttl, lambda: run.interrupt("lease_lost")
             )
-            if (token := (await grant.acquire(request.limit, run.fence)).token) is not None:
+            reply = await grant.acquire(request.limit, run.fence, request.others, request.turn)
+            if (token := reply.token) is not None:
                 grants[token] = grant
                 if is_abandoned or run.has_ended:
                     grant.release()
@@ -208,11 +209,6 @@ class Requests:
             if acquired.done() and not acquired.exception() and (token := acquired.result()):
                 grants[token].release()
             raise
-
-    async def line_up(self, name: str, limit: int) -> None:
-        shared = coalescer_for(self._database, quotas.wait_for_leases)
-        request = quotas.LeaseRequest(self._run.fence, name, limit)
-        await result_of(self.insist(lambda: shared.submit(request)))
 
     async def refuse_parked(self, error: Exception) -> None:
         """On the reactor, for a run that may have been reported already."""

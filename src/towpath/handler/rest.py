@@ -93,6 +93,10 @@ class Rest:
 
     def _park_or_stay(self, step: Call | Scope | None, lasted: float) -> None:
         flow = self._flow
+        if any(self._would_pay_again(call) for call in flow.waits):
+            self._stay("it would pay again for a spend that no stored step covers", True, True)
+            self._look_again(1)
+            return
         own, others = self._survey()
         reason = self._obstacle(step, own, others.has_timer)
         straggler = self._straggler(others)
@@ -112,16 +116,29 @@ class Rest:
             return
         if is_busy and lasted < _BUSY_GRACE and self._eviction is None:
             self._stay()
+        elif untold := [call for call in flow.waits if call.lines and not call.has_told]:
+            for call in untold:  # it asks again, so as not to stand behind jobs that cannot start
+                call.has_told = call.is_called = True
+            flow.changed()
         else:
             # Work needs a slot, but a join's children may need the same one.
             is_joining = any(not c.lines and c.entry.kind == "join" for c in flow.waits)
             is_working = own.busy is not None and not (own.reaches_wait or own.locked)
             self._stay(reason, own.busy is not None and not is_joining, not is_working)
+        self._look_again(
+            min(0.005 + lasted / 4, 1)
+        )  # nothing says when a task's other work is done
+
+    def _would_pay_again(self, call: Call) -> bool:
+        """Leases are left out, since two jobs may want two of them in opposite orders."""
+        return any(kind == "quota" for kind, _ in call.lines) and self._flow.would_pay_again(call)
+
+    def _look_again(self, delay: float) -> None:
+        flow = self._flow
         if flow.loop and flow.loop.is_running() and any(call.task for call in flow.waits):
-            # Nothing tells it when a task has finished with its other work.
             if self._timer:
                 self._timer.cancel()
-            self._timer = flow.loop.call_later(min(0.005 + lasted / 4, 1), flow.changed)
+            self._timer = flow.loop.call_later(delay, flow.changed)
 
     def _survey(self) -> tuple[_Survey, _Survey]:
         """Of the handler's own task with all that it awaits, and of its other tasks."""
@@ -199,7 +216,9 @@ class Rest:
             self._resume()
             return
         lines = sorted({line for call in self._flow.waits for line in call.lines})
-        watch = Watch(lines, reason, keeps_slot, stops_clock, self._eviction)
+        watch = Watch(
+            lines, reason, keeps_slot, stops_clock, self._eviction, bool(self._flow.running)
+        )
         if watch != self._watch:
             self._watch, self._has_slot = watch, keeps_slot
             self._flow.port.send(watch).add_done_callback(lambda sent: self._hear(watch, sent))

@@ -107,6 +107,8 @@ class Run:
     # Defaults live on the class, since most runs never change them.
     interruption: Interruption | None = None
     closing: Closing | None = None
+    has_begun = False  # its handler has been called
+    was_waiting = False  # when it was interrupted
     has_ended = False
     has_lost_lease = False
     completing = False  # its handler has called job.complete
@@ -141,6 +143,7 @@ class Run:
         declared = context.declared.get(claimed.type, _UNDECLARED)
         claimed.max_attempts = claimed.max_attempts or declared.max_attempts
         claimed.timeout = claimed.timeout or declared.timeout
+        claimed.on_crash = claimed.on_crash or declared.on_crash
         self.attempts_at_cursor = claimed.attempts
 
     @property
@@ -182,7 +185,8 @@ class Run:
         """The first reason stands. Returns whether this is the first."""
         if self.outcome:
             return False
-        is_first = self.interruption is None
+        if is_first := self.interruption is None:
+            self.was_waiting = self.context.stays.is_between_steps(self)
         self.interruption = self.interruption or reason
         self.has_lost_lease |= reason == "lease_lost"
         if stop := self.stop:
@@ -212,7 +216,9 @@ class Run:
 
     # From any thread
 
-    def start_timeout(self) -> None:
+    def begin(self) -> None:
+        """As its handler is called."""
+        self.has_begun = True
         if self.claimed.timeout:
             self._time_left = self.claimed.timeout
             self.context.database.reactor.soon(self.set_clock, True)
@@ -252,8 +258,6 @@ class Run:
             case port.Acquire():
                 self._grants = {} if self._grants is None else self._grants
                 reply = await requests.acquire(request, self._grants)
-            case port.LineUp(name, limit):
-                await requests.line_up(name, limit)
             case port.Release(token):
                 reply = await self._release(token)
         return reply  # type: ignore[no-any-return]

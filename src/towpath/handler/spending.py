@@ -5,27 +5,27 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Protocol, Self
+from typing import NoReturn, Protocol, Self
 
 from msgspec.structs import replace
 
 from towpath.errors import Fatal, InvalidInput, QuotaExhausted, TowpathError
-from towpath.handler import waits
-from towpath.handler.calls import Scope
+from towpath.handler.calls import Call, Scope
 from towpath.handler.flow import Flow
+from towpath.handler.lines import Place
 from towpath.handler.port import Port, Spend
 from towpath.handler.verdict import RELEASED
 from towpath.model import checks, codec, quota
 from towpath.model.checks import Duration
 from towpath.model.quota import Amount, Quota
 from towpath.model.words import named, span
-from towpath.runtime.blocking import Block, result_of
+from towpath.runtime.blocking import ENTER_IT, Block, Unused, result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.reporting import log
-from towpath.storage.calls import quotas
 from towpath.storage.calls.journal import Entry
-from towpath.storage.calls.quotas import Answer, Correction, Request
+from towpath.storage.calls.quotas import Answer, Correction, Ended, Request
 from towpath.storage.calls.wire import Fence
-from towpath.storage.transport.coalescer import coalescer_for
+from towpath.storage.transport import spending
 from towpath.storage.transport.database import Database
 
 
@@ -42,7 +42,9 @@ class Account(Protocol):
     async def enter(self, request: Request) -> None:
         """Raises if the request is not granted."""
 
-    def correct(self, correction: Correction) -> Future[Answer]: ...
+    def refuse(self, slip: InvalidInput) -> NoReturn: ...
+
+    def send(self, item: Correction | Ended) -> Future[Answer]: ...
 
     async def leave(self, corrections: list[Future[Answer]]) -> None: ...
 
@@ -54,7 +56,11 @@ class Spending(Block):
         self, account: Account, quotas: Quota | Sequence[Quota], amounts: dict[str, Amount]
     ) -> None:
         self._account = account
-        self._request = Request(quota.quota_list(quotas), quota.amounts(amounts), account.runs)
+        try:
+            self._request = Request(quota.quota_list(quotas), quota.amounts(amounts), account.runs)
+            quota.check_spend(self._request.quotas, amounts)
+        except InvalidInput as slip:
+            account.refuse(slip)
         self._amounts = dict(self._request.amounts)
         self._is_used = self._is_inside = False
         self._corrections: list[Future[Answer]] = []
@@ -62,6 +68,10 @@ class Spending(Block):
     def settle(self, **amounts: Amount) -> None:
         """Gives the true amounts of these units. One that has no Rate is only recorded."""
         draw, exact = self._granted("settle"), quota.amounts(amounts)
+        try:
+            quota.check_spelling(exact, [u for each in self._request.quotas for u in each.rates])
+        except InvalidInput as slip:
+            self._account.refuse(slip)
         if draw is None:
             return
         changes = {
@@ -87,7 +97,7 @@ class Spending(Block):
 
     def _correct(self, correction: Correction) -> None:
         # Sent at once, since others may be waiting for the room, or about to meet the same 429.
-        self._corrections.append(sent := self._account.correct(correction))
+        self._corrections.append(sent := self._account.send(correction))
         sent.add_done_callback(_warn_if_lost)
 
     async def __aenter__(self) -> Self:
@@ -105,6 +115,10 @@ class Spending(Block):
     ) -> None:
         self._is_inside = False
         await self._account.leave(self._corrections)
+        is_known = all(sent.done() and not sent.exception() for sent in self._corrections)
+        # A call that was cancelled may still be on its way to the provider.
+        if is_known and self._account.draw and (error is None or isinstance(error, Exception)):
+            self._account.send(Ended(self._request, self._account.draw, self._amounts))
 
 
 def _warn_if_lost(sent: Future[Answer]) -> None:
@@ -127,6 +141,11 @@ def _check_size(request: Request, answer: Answer) -> None:
         )
 
 
+def _exhausted(names: list[str], answer: Answer) -> QuotaExhausted:
+    wait, short = max(answer.wait, 0.001), named(sorted(set(names)))
+    return QuotaExhausted(f"The quota {short} has no room. Try again in {span(wait)}.", wait)
+
+
 class RunAccount(Scope):
     """Serves one block of a job, or of all the jobs of a batch, for which the first speaks.
 
@@ -144,19 +163,37 @@ class RunAccount(Scope):
         self._others = others
         self.runs = [port.fence for port in (flow.port, *others)]
 
+    def refuse(self, slip: InvalidInput) -> NoReturn:
+        self._flow.refuse(str(slip))
+
     async def enter(self, request: Request) -> None:
         flow, self._request = self._flow, request
+        flow.unentered.pop(self, None)
         flow.check()
         flow.add_scope(self)
         try:
             if not self._others:
                 self._entry = await flow.spend_entry(self._name())
-            if self._entry is None or self._entry.turn is None:
+            if self._entry is None:
                 await self._book()
+            elif self._entry.status != "ok":
+                await self._book_or_fail(self._entry)
         except BaseException:
             flow.remove_scope(self)
             raise
         self.open()
+
+    async def _book_or_fail(self, entry: Entry) -> None:
+        """The handler may catch QuotaExhausted and go on, so that is stored, as a step's is."""
+        flow = self._flow
+        (call := flow.new_call()).entry = entry
+        if entry.status == "open":
+            try:
+                await self._book()
+                return
+            except QuotaExhausted as error:
+                flow.store_failure(call, codec.encode("error", [str(error), error.retry_after]))
+        flow.fail(call, QuotaExhausted(*codec.decode("error", await flow.answer(call))))
 
     def _name(self) -> str:
         """Blocks have no names, so they are counted. A cursor makes a run skip some of them."""
@@ -166,26 +203,31 @@ class RunAccount(Scope):
         return f"{name} at {zlib.crc32(codec.encode('cursor', self._cursor).encode())}"
 
     async def _book(self) -> None:
-        flow, request = self._flow, self._request
-        lines = [("quota", each.name) for each in request.quotas]
+        flow, request, began = self._flow, self._request, monotonic()
+        place = Place(flow, "quota", self._others)
         while True:
-            lines_left, answer = flow.lines_left, None
+            if (turn := place.asking()) != request.turn:
+                request = replace(request, turn=turn)
+            answer = None
             try:
                 with flow.holding():
                     answer = await result_of(flow.port.send(Spend(request)))
             finally:
-                if request.again and not (answer and answer.short):
-                    waits.leave_lines(flow, lines)
+                if answer.left if answer else request.again:
+                    place.left([each.name for each in request.quotas])
             _check_size(request, answer)
             if answer.fenced:
                 flow.stop(RELEASED)
+            if answer.exhausted:
+                raise _exhausted([answer.exhausted], answer)
             if answer.draw is not None:
                 self.draw = answer.draw
+                with flow.lock:
+                    flow.grants[self] = Call(None).step
                 flow.check()
                 return
-            short = [("quota", name) for name in answer.short]
-            await waits.queue_up(flow, short, lines_left, self._others)
-            request = replace(request, again=True)
+            await place.wait(sorted(set(answer.short)))
+            request = replace(request, again=True, waited=monotonic() - began)
 
     async def before_step(self) -> None:
         while self._is_booking:  # for another step of the block
@@ -199,11 +241,12 @@ class RunAccount(Scope):
                 self._flow.changed()
 
     def after_step(self) -> None:
+        self._flow.grants.pop(self, None)
         if self._entry and self._entry.value is None and self._entry.turn is None:
             self._flow.journal.store(self._entry, "ok", "null")
 
-    def correct(self, correction: Correction) -> Future[Answer]:
-        return self._flow.port.send(Spend(correction))
+    def send(self, item: Correction | Ended) -> Future[Answer]:
+        return self._flow.port.send(Spend(item))
 
     async def leave(self, corrections: list[Future[Answer]]) -> None:
         self.close()
@@ -222,20 +265,24 @@ class QueueAccount:
     draw: int | None = None
 
     def __init__(self, database: Database) -> None:
-        self._shared = coalescer_for(database, quotas.spend)
+        self._database = database
+        self._unentered = Unused("queue.spend", ENTER_IT)
         self.runs: list[Fence] = []
 
+    def refuse(self, slip: InvalidInput) -> NoReturn:
+        self._unentered.name = None
+        raise slip
+
     async def enter(self, request: Request) -> None:
-        answer = await result_of(self._shared.submit(request))
+        self._unentered.name = None
+        answer = await result_of(spending.send(self._database, request))
         _check_size(request, answer)
         if answer.draw is None:
-            wait = max(answer.wait, 0.001)
-            short = named(sorted(set(answer.short)))
-            raise QuotaExhausted(f"The quota {short} has no room. Try again in {span(wait)}.", wait)
+            raise _exhausted([answer.exhausted] if answer.exhausted else answer.short, answer)
         self.draw = answer.draw
 
-    def correct(self, correction: Correction) -> Future[Answer]:
-        return self._shared.submit(correction)
+    def send(self, item: Correction | Ended) -> Future[Answer]:
+        return spending.send(self._database, item)
 
     async def leave(self, corrections: list[Future[Answer]]) -> None:
         await _until_sent(corrections)

@@ -34,6 +34,7 @@ class RunState(abc.ABC):
         self.waits: dict[Call, None] = {}  # those of them that only the outside can answer
         self.running: dict[Call, None] = {}  # steps, while their functions are
         self.scopes: dict[Scope, None] = {}  # that are open or being entered
+        self.grants: dict[Scope, Call | None] = {}  # that no stored step covers, with their steps
         self.callers: set[asyncio.Task[Any] | threading.Thread] = set()
         self.unwinding: set[object] = set()  # the tasks that have been told of the run's end
 
@@ -41,6 +42,15 @@ class RunState(abc.ABC):
     def is_over(self) -> bool:
         port = self.port
         return bool(self.has_ended or port.closing or port.interruption)
+
+    def would_pay_again(self, call: Call) -> bool:
+        """Whether parking in this call would repeat a spend. One that another task or step is in
+        the middle of does not count, since the run waits for that anyway.
+        """
+        return any(
+            (step is None or step in call.around) and (not grant.is_open or grant in call.around)
+            for grant, step in self.grants.items()
+        )
 
     def close(self, closing: Closing) -> None:
         self.port.close(closing)

@@ -70,6 +70,16 @@ class Stays:
         """Whether it only waits, and has been told all there is."""
         return run in self._watches and self._watches[run][0].stays is not None
 
+    def is_between_steps(self, run: Staying) -> bool:
+        """Whether it is as good as parked, so that stopping it cuts nothing off."""
+        watch = self._watches[run][0] if run in self._watches else None
+        return (
+            watch is not None and watch.stops_clock and not (watch.keeps_slot or watch.is_in_step)
+        )
+
+    def has_lines(self) -> bool:
+        return any(watch.lines for watch, _ in self._watches.values())
+
     def watch(self, run: Staying, watch: Watch, heard: Future[Heard]) -> None:
         self._tell(run, Heard())
         self._watches[run] = watch, heard

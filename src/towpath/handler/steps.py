@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from towpath.errors import InvalidInput
+from towpath.errors import InvalidInput, QuotaExhausted
 from towpath.handler import pledges
 from towpath.handler.calls import Scope, enclosing
 from towpath.handler.flow import Flow
@@ -101,15 +101,15 @@ class StepRun:
     async def _perform(self) -> None:
         flow, call = self._flow, self._call
         try:
-            for scope in call.around:
-                if isinstance(scope, Scope) and scope.is_open:
-                    await scope.before_step()
+            exhausted = await self._book_spends() if call.around else None
             await flow.begin(call)
         except Exception:
             flow.take_back(call)
             raise
         token = enclosing.set((*call.around, call))
         try:
+            if exhausted:
+                raise exhausted
             if self._connection is not None:
                 what = f"the step {self._name!r}"
                 again = call.entry if call.is_second else None
@@ -128,6 +128,16 @@ class StepRun:
         finally:
             with contextlib.suppress(ValueError):  # the collector is closing a dropped task
                 enclosing.reset(token)
+
+    async def _book_spends(self) -> QuotaExhausted | None:
+        """Those around it, if an earlier run has paid for them. A refusal is the step's failure."""
+        try:
+            for scope in self._call.around:
+                if isinstance(scope, Scope) and scope.is_open:
+                    await scope.before_step()
+        except QuotaExhausted as error:
+            return error
+        return None
 
     def _fail(self, error: BaseException) -> bool:
         """Stores it, if it is the step's own failure."""

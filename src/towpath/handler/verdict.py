@@ -24,10 +24,12 @@ class Closing(Struct, frozen=True):
     until: datetime | None = None
     cursor: str | None = None
     error: Exception | None = None  # of one that has failed
+    is_between_steps: bool = False  # of one that is handed back: the handler came to a stop itself
 
 
 PARKED = Closing("parked")
 RELEASED = Closing("released")  # handed back, to run again with no attempt used
+BETWEEN_STEPS = Closing("released", is_between_steps=True)
 
 
 def stronger(old: Closing | None, new: Closing) -> Closing:

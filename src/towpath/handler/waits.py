@@ -1,7 +1,7 @@
-"""Joins, events, sleeps, and waiting in the line of a quota or a named lease."""
+"""Joins, events and sleeps."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -12,14 +12,12 @@ from towpath.handler import pledges
 from towpath.handler.calls import Call, Scope, enclosing
 from towpath.handler.flow import Flow
 from towpath.handler.joined import Joined
-from towpath.handler.port import AddChildren, Port
-from towpath.handler.rest import call_first_in
-from towpath.handler.verdict import PARKED
+from towpath.handler.port import AddChildren
 from towpath.model import checks, codec, values
 from towpath.model.checks import Duration
 from towpath.model.options import NewJob, job_list
 from towpath.storage.calls.journal import Ask
-from towpath.storage.calls.waits import Counts, Line
+from towpath.storage.calls.waits import Counts
 
 When = Duration | datetime
 
@@ -139,32 +137,3 @@ async def _begin(flow: Flow, call: Call, ask: Ask, children: Iterable[NewJob] | 
             flow.take_back(call)
             raise
     flow.ask(call, ask)
-
-
-async def queue_up(flow: Flow, lines: list[Line], lines_left: int, others: Sequence[Port]) -> None:
-    """Blocks until the caller should ask again. `lines_left` is as it was before it last asked, and
-    `others` are the rest of its batch, which park when it does.
-    """
-    call = flow.new_call()
-    call.lines = tuple(lines)
-    if flow.pledges and (what := await pledges.uncommitted(flow, call)):
-        call.pin = f"the transaction of {what} is open"
-    if call.task or call.step is None:
-        flow.callers.add(call.task or call.thread)
-    # A grant to another of its calls may have taken the run out of the line since.
-    call.is_called = lines_left != flow.lines_left
-    try:
-        await flow.until(call, lambda: flow.is_called(call))
-    finally:
-        for port in others if flow.port.closing is PARKED else ():
-            port.close(PARKED)
-
-
-def leave_lines(flow: Flow, lines: list[Line]) -> None:
-    """A grant has taken the run's place, so another of its calls in those lines must ask again."""
-    with flow.lock:
-        flow.lines_left += 1
-        if flow.waits:
-            for line in lines:
-                call_first_in(flow, line)
-            flow.changed()

@@ -164,6 +164,9 @@ def _of_queues(queues: list[QueueInfo]) -> list[Metric]:
         "How long the longest-waiting job has been due.",
         labels=("queue",),
     )
+    runnable = GaugeMetricFamily(
+        "towpath_runnable_jobs", "Jobs that one more worker could start now.", labels=("queue",)
+    )
     paused = GaugeMetricFamily("towpath_paused", "1 for a paused queue.", labels=("queue",))
     for queue in queues:
         stats = queue.stats
@@ -172,8 +175,9 @@ def _of_queues(queues: list[QueueInfo]) -> list[Metric]:
         jobs.add_metric((queue.name, "retrying"), stats.failed)
         jobs.add_metric((queue.name, "dlq"), stats.dlq)
         oldest.add_metric((queue.name,), stats.oldest_wait)
+        runnable.add_metric((queue.name,), stats.runnable)
         paused.add_metric((queue.name,), queue.paused)
-    return [jobs, oldest, paused]
+    return [jobs, oldest, runnable, paused]
 
 
 def _of_quotas(found: list[QuotaInfo]) -> list[Metric]:

@@ -1,10 +1,12 @@
 """What a producer says about a job. Each value checks itself once, when it is made."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import datetime
 from enum import Enum
 from functools import partial
+from itertools import islice
 from typing import (
     Annotated,
     Any,
@@ -40,6 +42,8 @@ UNSET: Final = Unset.UNSET
 _HEADER_BYTES = 8 * 1024
 BATCH_BYTES = 256 * 1024 * 1024
 _MOST_GENERATED = 1_000_000
+_MOST_AFTER = 100_000  # for one job
+MOST_EDGES = 1_000_000  # the same, for all the jobs of one call together
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +143,7 @@ class NamedTask(Protocol):
 
 After: TypeAlias = "int | HasId | NewJob | Collection[int | HasId | NewJob]"
 
+OnCrash = Literal["retry", "dlq"]
 Computed = TypeVar("Computed")
 
 
@@ -158,6 +163,7 @@ class PortableOptions(TypedDict, Generic[Computed], total=False):
     after: "After | Computed | None"
     allow_failures: bool | Computed | None
     on_failure: str | NamedTask | Computed | None
+    on_crash: OnCrash | Computed | None
 
 
 class AllOptions(PortableOptions[Computed], total=False):
@@ -229,13 +235,35 @@ def _store_expires(expires: object) -> Stored:
     return {"expires_in": checks.positive_duration("expires", expires)}
 
 
-def dependencies(after: object) -> "list[int | NewJob]":
+def _check_on_crash(option: str, value: Any) -> str:
+    checks.choice(option, value, get_args(OnCrash))
+    return checks.text(value)
+
+
+def _check_after(option: str, after: object) -> None:
+    """Thousands of jobs may share one long list, so most of it is left for the enqueue to check."""
+    if count_dependencies(after) > _MOST_AFTER:
+        raise InvalidInput(
+            f"`after` names more than the limit of {_MOST_AFTER:,} jobs. Make them the children of "
+            "one job, which joins them, and name that."
+        )
+    dependencies(after, 20)
+
+
+def count_dependencies(after: object) -> int:
+    try:
+        return len(after) if isinstance(after, Collection) else 1
+    except OverflowError:  # a huge range
+        return sys.maxsize
+
+
+def dependencies(after: object, most: int | None = None) -> "list[int | NewJob]":
     """The ids and the new jobs that `after` names, in order."""
     if isinstance(after, str | bytes | Mapping):
         checks.refuse("after", "a list of ids, Enqueued or NewJob", after)
     named: list[int | NewJob] = []
     # An iterator is no Collection, so it is refused: a first look would use it up.
-    for each in after if isinstance(after, Collection) else [after]:
+    for each in islice(after, most) if isinstance(after, Collection) else [after]:
         job = each if isinstance(each, NewJob) else getattr(each, "id", each)
         if not isinstance(job, NewJob) and (type(job) is not int or not 0 < job < 2**63):
             checks.refuse("after", "a list of ids, Enqueued or NewJob", each)
@@ -273,13 +301,15 @@ class NewJob:
         Duration | datetime | None, _Rule(lambda _, given: _store_expires(given), _store_expires)
     ] = None
     # Stored by storage/calls/produce.py, which sees the whole call and the hook's own defaults.
-    after: Annotated["After | None", _Rule(lambda _, given: dependencies(given), lambda _: {})] = (
-        field(default=None, repr=False)
+    after: Annotated["After | None", _Rule(_check_after, lambda _: {})] = field(
+        default=None, repr=False
     )
     allow_failures: Annotated[bool | None, _Rule(checks.flag)] = None
     on_failure: Annotated[
         str | NamedTask | None, _Rule(lambda _, given: hook_type(given), lambda _: {})
     ] = None
+
+    on_crash: Annotated[OnCrash | None, _Rule(_check_on_crash)] = None
 
     def __init__(self, type: str, payload: Any = None, **options: Unpack[JobOptions]) -> None:
         # A generated one would set every field, which is an eighth of what a bulk enqueue costs.

@@ -105,6 +105,8 @@ class Stats:
     cancelled: int
     oldest_wait: float
     """The seconds for which the longest-waiting job has been due."""
+    runnable: int = 0
+    """The jobs that one more worker could start now. Counting stops at 1,000 for each queue."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,16 +127,21 @@ def blocking(
     return call
 
 
-class _Unawaited:
-    def __init__(self, name: str) -> None:
+AWAIT_IT = "awaited, so it did nothing. Add `await`, or in blocking code go through `.sync`."
+ENTER_IT = "entered, so it limited nothing. Put the work in an `async with` or a `with` block."
+
+
+class Unused:
+    """Logs an error if it is dropped while it still has a name."""
+
+    def __init__(self, name: str, advice: str) -> None:
         self.name: str | None = name
+        self._advice = advice
 
     def __del__(self) -> None:
         if self.name:
             logging.getLogger("towpath").error(
-                "%s() was called but never awaited, so it did nothing. Add `await`, or in "
-                "blocking code go through `.sync`.",
-                self.name,
+                "%s() was called but never %s", self.name, self._advice
             )
 
 
@@ -145,12 +150,12 @@ def must_await(
 ) -> Callable[P, Coroutine[Any, Any, T]]:
     """Logs an error for a call that is dropped. Python's own warning shows once, if at all."""
 
-    async def started(witness: _Unawaited, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def started(witness: Unused, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
         witness.name = None
         return await call()
 
     def call(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        return started(_Unawaited(method.__qualname__), lambda: method(*args, **kwargs))
+        return started(Unused(method.__qualname__, AWAIT_IT), lambda: method(*args, **kwargs))
 
     started.__qualname__ = method.__qualname__
     functools.update_wrapper(call, method)

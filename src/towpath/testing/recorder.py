@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from towpath.handler import port
+from towpath.handler.lines import waited_too_long
 from towpath.handler.verdict import Closing, Interruption, stronger
 from towpath.model import checks, codec, exceptions, values
 from towpath.model.options import NewJob
@@ -99,7 +100,7 @@ class Recorder:
             case port.Acquire() if request.name not in self._held:
                 notes.leases.append(request.name)
                 reply = len(notes.leases)
-            case port.LineUp(name):
+            case port.Acquire(name):
                 notes.waiting_for, notes.deferred = name, 0.5
             case port.Release():
                 reply = True
@@ -112,6 +113,9 @@ class Recorder:
                 sent.set_result(self._record(record))
             case port.Spend(item):
                 sent.set_result(self._spend(item))
+            case port.Watch(lines=[(_, name), *_], keeps_slot=True, stops_clock=True):
+                self.close(Closing("failed", error=waited_too_long(name)))
+                sent.set_result(port.Heard())
             case port.Watch(eviction=None):  # nothing will ever answer
                 sent.set_result(port.Heard(eviction="finished"))
             case port.CoolDown(token, duration):
@@ -169,14 +173,18 @@ class Recorder:
             len(self._ended[name]) - len(errors), len(errors), 0, error if errors else None
         )
 
-    def _spend(self, item: quotas.Request | quotas.Correction) -> quotas.Answer:
+    def _spend(self, item: quotas.Item) -> quotas.Answer:
         notes = self._notes
+        if isinstance(item, quotas.Ended):
+            return quotas.Answer()
         if isinstance(item, quotas.Request):
             for quota in item.quotas:
                 for unit, rate in quota.rates.items():
                     if item.amounts.get(unit, 0) > rate.limit:
                         limit = quotas.Limit(quota.name, unit, rate.limit, checks.seconds(rate.per))
                         return quotas.Answer(too_large=limit)
+                if quota.name in self._held and quota.max_wait is not None:
+                    return quotas.Answer(exhausted=quota.name, wait=quota.max_wait + 1)
                 if quota.name in self._held:
                     notes.waiting_for, notes.deferred = quota.name, 0.5
                     return quotas.Answer(short=[quota.name])

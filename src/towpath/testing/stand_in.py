@@ -42,6 +42,7 @@ class StandInJob(Job, Notes):
         attempt: int = 1,
         max_attempts: int = 3,
         deferrals: int = 0,
+        runs: int | None = None,
         cursor: Any = None,
         scheduled_for: datetime | None = None,
         headers: Mapping[str, str] | None = None,
@@ -65,6 +66,7 @@ class StandInJob(Job, Notes):
             waited=0,
             attempts=checks.integer("attempt", attempt, 1) - 1,
             deferrals=deferrals,
+            runs=attempt - 1 + deferrals if runs is None else runs,
             cursor=codec.encode("cursor", cursor),
             headers=codec.encode("headers", dict(headers or {})),
         )
@@ -90,6 +92,8 @@ class StandInJob(Job, Notes):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         self._blocks.pop().close()
+        if error is None:
+            flow_of(self).refuse_unentered()
         flow_of(self).abandon()
         closing = self._port.closing
         if closing and closing.error and closing.error is not error:

@@ -5,16 +5,19 @@ Each run keeps its own task, middleware, lease and outcome. Only the call is sha
 
 import asyncio
 import contextvars
+from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
 from typing import Any
 
-from towpath.handler.batch import BatchFunction
+from towpath.errors import Fatal
+from towpath.handler.batch import BatchFunction, batch_key
 from towpath.handler.job import Job
-from towpath.handler.registry import Handler
+from towpath.handler.registry import Handler, hooks_behind
 from towpath.handler.run import Context, Run
+from towpath.model import checks
 from towpath.runtime.blocking import promise
 from towpath.runtime.clock import monotonic
 from towpath.runtime.reporting import log
@@ -37,7 +40,10 @@ class _Member:
 class Gathering:
     """The runs of one batch task. It lives on the handlers' loop."""
 
-    def __init__(self, context: Context, handler: Handler, executor: Executor) -> None:
+    def __init__(
+        self, context: Context, handler: Handler, executor: Executor, variables: contextvars.Context
+    ) -> None:
+        """`variables` are those that each run begins with."""
         assert handler.batching
         assert isinstance(handler.function, BatchFunction)
         self.handler = handler
@@ -45,8 +51,10 @@ class Gathering:
         self._context = context
         self._executor = executor
         self._size, self._wait = handler.batching.size, handler.batching.wait
-        self._waiting: dict[_Member, None] = {}  # in order of arrival
-        self._timer: asyncio.TimerHandle | None = None
+        self._key_function = handler.batching.key
+        self._variables = variables
+        self._waiting: dict[Hashable, dict[_Member, None]] = {}  # by key, in order of arrival
+        self._timers: dict[Hashable, asyncio.TimerHandle] = {}
         self._calls: set[object] = set()
         self._refilled_by = 0.0
         self._warned = False
@@ -54,10 +62,14 @@ class Gathering:
 
     async def join(self, run: Run, job: Job) -> Any:
         """Returns this job's result, or raises its error, once its batch has run."""
-        self._function.load(job.payload)  # so that an item which does not fit fails alone
+        key = self._key_of(
+            self._function.load(job.payload)
+        )  # an item that does not fit fails alone
         member = _Member(run, job)
-        self._waiting[member] = None
+        self._waiting.setdefault(key, {})[member] = None
         self._warn_if_cramped(run)
+        if self._expected is None:
+            self._consider(key)
         self._no_longer_expect(run)
         ending = asyncio.wrap_future(member.ending)
         while not ending.done():
@@ -65,14 +77,27 @@ class Gathering:
                 await asyncio.shield(ending)
             except asyncio.CancelledError:
                 # Once the call has begun, the run's slot is held until that has really stopped.
-                if member in self._waiting or run.thread:
-                    self._waiting.pop(member, None)
+                if member in (waiting := self._waiting.get(key, {})) or run.thread:
+                    if member in waiting:  # or its run would wait for a call that never comes
+                        del waiting[member]
+                        member.ending.set_result(Ending())
                     raise
         result, error = ending.result()
         if error is not None:
             # Jobs may share one exception, which would otherwise gather all of their frames.
             raise BaseException.with_traceback(error, member.frames)
         return result
+
+    def _key_of(self, item: object) -> Hashable:
+        key = self._key_function(item) if self._key_function else None
+        try:
+            hash(key)
+        except TypeError:
+            raise Fatal(
+                f"The key of a batch task's item is {checks.show(key)}, which cannot be hashed. "
+                "Return a string, a number or a tuple of those."
+            ) from None
+        return key
 
     def expect(self, runs: list[Run]) -> None:
         """The next batch is these, which have yet to begin, less any that end before they join."""
@@ -87,56 +112,62 @@ class Gathering:
                 self._no_longer_expect(run)
 
     def _no_longer_expect(self, run: Run, *_: object) -> None:
-        if self._expected:
+        if self._expected is not None:
             self._expected.discard(run)
-        self._consider()
+            for key in list(self._waiting):
+                self._consider(key)
 
-    def _consider(self) -> None:
+    def _consider(self, key: Hashable) -> None:
         """Starts a batch if it is time, and otherwise looks again when it may be."""
-        if not self._waiting:
-            return
-        context = self._context
-        is_full = len(self._waiting) >= min(self._size, context.settings.concurrency)
+        context, waiting = self._context, self._waiting[key]
+        is_full = len(waiting) >= min(self._size, context.settings.concurrency)
         if self._expected is not None:
             is_full = not self._expected
-        if is_full or context.stopping.is_set() or next(iter(self._waiting)).run.quarantined:
-            self.start()
-        elif self._timer is None:
-            self._timer = context.loop.call_later(self._wait, self._on_timer)
+        if (
+            is_full
+            or context.stopping.is_set()
+            or not waiting
+            or next(iter(waiting)).run.quarantined
+        ):
+            self._start(key)
+        elif key not in self._timers:
+            self._timers[key] = context.loop.call_later(self._wait, self._on_timer, key)
 
-    def _on_timer(self) -> None:
-        self._timer = None
-        if not self._waiting:
-            return
-        now, first = monotonic(), next(iter(self._waiting))
-        due_at = first.joined_at + self._wait
+    def _on_timer(self, key: Hashable) -> None:
+        now, first = monotonic(), next(iter(self._waiting[key]), None)
+        due_at = first.joined_at + self._wait if first else now
         # With every slot taken, the rest of this batch cannot be claimed until another has ended.
         # Starting now would split a backlog into batches that are never full.
-        if now < due_at + self._context.settings.lease:
+        if first and now < due_at + self._context.settings.lease:
             due_at = max(due_at, now + _REFILL if self._is_crowded() else self._refilled_by)
         if due_at > now + 0.001:
-            self._timer = self._context.loop.call_later(due_at - now, self._on_timer)
+            self._timers[key] = self._context.loop.call_later(due_at - now, self._on_timer, key)
         else:
-            self.start()
+            self._start(key)
 
     def _is_crowded(self) -> bool:
         return bool(self._calls) and self._context.room() <= 0
 
-    def start(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        waiting, self._waiting, self._timer = self._waiting, {}, None
+    def start_all(self) -> None:
+        for key in list(self._waiting):
+            self._start(key)
+
+    def _start(self, key: Hashable) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
         members = []
-        for member in waiting:
+        for member in self._waiting.pop(key):
             member.run.stop = None
             if member.run.interruption:
                 member.ending.set_result(Ending(error=asyncio.CancelledError()))
             else:
                 members.append(member)
         if members:
-            members[0].variables.copy().run(self._start_task, members)
+            # With no key its jobs may be of different tenants, so it runs as none of them.
+            variables = self._variables if key is None else members[0].variables
+            variables.copy().run(self._start_task, key, members)
 
-    def _start_task(self, members: list[_Member]) -> None:
+    def _start_task(self, key: Hashable, members: list[_Member]) -> None:
         def end(_: object) -> None:
             error = asyncio.CancelledError() if task.cancelled() else task.exception()
             endings = task.result() if error is None else [Ending(error=error)] * len(members)
@@ -146,6 +177,9 @@ class Gathering:
                 member.ending.set_result(ending)
             self._ended(task)
 
+        batch_key.set(key)
+        hooks = {hook for each in members for hook in each.run.claimed.hooks_behind or ()}
+        hooks_behind.set(sorted(hooks) or None)
         jobs = [each.job for each in members]
         call = self._executor.execute(self.handler, jobs)
         task = self._context.loop.create_task(call, context=batch_variables(jobs))

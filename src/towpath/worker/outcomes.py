@@ -6,7 +6,7 @@ import logging
 from towpath.errors import TowpathError
 from towpath.handler.registry import Registry, RunReport
 from towpath.handler.run import Run
-from towpath.handler.verdict import RELEASED, ChildError, encode_result, judge
+from towpath.handler.verdict import ChildError, Verdict, encode_result, judge
 from towpath.model import tracebacks
 from towpath.model.backoff import default_backoff, retry_delay
 from towpath.runtime.reporting import log
@@ -22,11 +22,16 @@ def decide(run: Run, result: object, error: BaseException | None) -> Outcome:
         return Outcome(job.id, run.token, "completed", result=encode_result(result))
     if run.fault and error is not None and run.interruption in (None, "shutdown"):
         error, run.interruption = run.fault, None  # it was stopped by its own doing
-        run.closing = None if run.closing is RELEASED else run.closing
+        run.closing = None if run.closing and run.closing.kind == "released" else run.closing
     if run.closing and run.closing.error:
         error = run.closing.error
     is_last = job.attempts + 1 >= job.max_attempts
     verdict = judge(run.interruption, run.closing, error, is_last, run.retry_on)
+    if job.on_crash == "dlq" and verdict.outcome == "timed_out":
+        verdict = Verdict("timed_out", True)
+    elif job.on_crash == "dlq" and (why := _why_cut_off(run, verdict, error)):
+        verdict = Verdict("fatal", True)
+        error = ChildError(f'{why}\nIts job has on_crash="dlq", so it is not run again by itself.')
     outcome = Outcome(job.id, run.token, verdict.outcome)
     match verdict.outcome:
         case "completed" if run.completing:
@@ -65,6 +70,22 @@ def decide(run: Run, result: object, error: BaseException | None) -> Outcome:
     if verdict.outcome in ("failed", "fatal", "timed_out"):
         outcome.traceback = log_tail.with_lines(outcome.traceback, run.logged)
     return outcome
+
+
+def _why_cut_off(run: Run, verdict: Verdict, error: BaseException | None) -> str | None:
+    """None unless its handler was stopped at a place that is not known."""
+    if not run.has_begun or run.was_waiting:
+        return None
+    if verdict.outcome == "failed" and type(error) is ChildError:
+        return error.message
+    # Nothing can stop a thread, so one that came to its next step has finished the one before.
+    is_unharmed = not run.interruption or (run.thread is not None and not run.is_in_child)
+    if verdict.outcome != "released" or (
+        run.closing and run.closing.is_between_steps and is_unharmed
+    ):
+        return None
+    cause = "a shutdown" if run.interruption == "shutdown" else "the loss of its lease or database"
+    return f"Interrupted: its run was cut off by {cause}"
 
 
 def _describe(error: BaseException) -> tuple[str, str | None]:

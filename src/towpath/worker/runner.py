@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from towpath.errors import Fatal, InvalidInput, LeaseLost
+from towpath.handler.batch import batch_key
 from towpath.handler.calls import enclosing
 from towpath.handler.job import (
     Job,
@@ -101,7 +102,7 @@ class Runner:
     def start_batches(self) -> None:
         """Those that are still gathering, when no more jobs will come."""
         for gathering in self._gatherings.values():
-            gathering.start()
+            gathering.start_all()
 
     def close(self) -> None:
         """It may block, on children that are exiting and on reports that wait."""
@@ -203,7 +204,7 @@ class Runner:
     def _gathering(self, type: str, handler: Handler) -> Gathering:
         gathering = self._gatherings.get(type)
         if gathering is None or gathering.handler is not handler:
-            gathering = Gathering(self._context, handler, self._executor(handler))
+            gathering = Gathering(self._context, handler, self._executor(handler), self._variables)
             self._gatherings[type] = gathering
         return gathering
 
@@ -258,6 +259,7 @@ def _leave_job() -> None:
     """A worker may be started inside a handler, as `eager` does. Its jobs are no part of that."""
     enclosing.set(())
     hooks_behind.set(None)
+    batch_key.set(None)
 
 
 def _job(run: Run) -> Job:

@@ -58,6 +58,7 @@ class WaitFacts(Struct):
     left: int
     such_as: int | None
     ahead: int  # in the line of a quota or a lease
+    is_too_large: bool  # for an operator's override
     quota: QuotaInfo | None
 
 

@@ -56,3 +56,11 @@ def drop_idle_lanes(grace: float, limit: int) -> Operation[bool]:
 
 def drop_expired(limit: int) -> Operation[bool]:
     return operation("drop_expired_v1", limit, reply=reading(bool))
+
+
+def drop_unused_queues(limit: int) -> Operation[bool]:
+    return operation("drop_unused_queues_v1", limit, reply=reading(bool))
+
+
+def drop_unused_quotas(limit: int) -> Operation[bool]:
+    return operation("drop_unused_quotas_v1", limit, reply=reading(bool))

@@ -12,8 +12,10 @@ from towpath.errors import InvalidInput
 from towpath.model import codec
 from towpath.model.options import (
     BATCH_BYTES,
+    MOST_EDGES,
     NewJob,
     Stored,
+    count_dependencies,
     dependencies,
     hook_type,
     refuse_batch,
@@ -50,6 +52,8 @@ def to_specs(
     hooks: dict[str, Stored] = {}
     places: dict[int, int] = {}
     size = 0
+    if sum(count_dependencies(job.after) for job in jobs if job.after is not None) > MOST_EDGES:
+        refuse_batch("a million entries of `after`")
     try:
         for job in jobs:
             spec = JobSpec(stored_options(job), codec.encode("payload", job.payload))

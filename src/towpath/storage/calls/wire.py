@@ -53,6 +53,8 @@ class Claimed(Struct, array_like=True, gc=False):
     cursor: str | None = None
     headers: str | None = None
     hooks_behind: list[str] | None = None
+    runs: int = 0
+    on_crash: str | None = None
 
 
 OutcomeKind = Literal[
@@ -124,6 +126,7 @@ class Declared(Struct, frozen=True, omit_defaults=True):
     max_attempts: int = 3
     timeout: float | None = None
     on_failure: Stored | None = None
+    on_crash: str | None = None
 
 
 class WorkerSpec(Struct):

@@ -1,5 +1,7 @@
 """What a worker and its handlers do."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec.structs import astuple
 
@@ -129,13 +131,23 @@ def complete_at_commit(fence: Fence, result: str | None) -> Operation[bool]:
     )
 
 
-def acquire_lease(name: str, limit: int, ttl: float, fence: Fence | None) -> Operation[Acquired]:
+def acquire_lease(
+    name: str,
+    limit: int,
+    ttl: float,
+    fence: Fence | None,
+    others: Sequence[Fence] = (),
+    turn: str = "waiting",
+) -> Operation[Acquired]:
+    """A run that is refused joins the lease's line, with the `others` of its batch."""
     return operation(
         "acquire_lease_v1",
         name,
         limit,
         ttl,
         *(astuple(fence) if fence else (None, None, None)),
+        msgspec.json.encode(others),
+        turn,
         reply=reading(Acquired),
     )
 

@@ -18,8 +18,8 @@ from towpath.model import checks
 OLDEST_READER = 2
 OLDEST_WORKER = 3  # and whose workers do
 
-_ROLES = ("produce", "work", "waits", "quotas", "maintenance", "operate", "read")
-_FIRST = ("protocol.sql", "base.sql", "types.sql", "views.sql", "copies.sql")
+_ROLES = ("produce", "work", "waits", "lines", "quotas", "maintenance", "operate", "read")
+_FIRST = ("protocol.sql", "base.sql", "types.sql", "runnable.sql", "views.sql", "copies.sql")
 _LAST = ("tidy.sql", "plans.sql")
 
 _LOCK = "pg_advisory_xact_lock(hashtextextended('towpath/migrate/@schema@', 0))"

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from towpath.errors import InvalidInput
 from towpath.runtime.blocking import promise, result_of
+from towpath.runtime.clock import monotonic
 from towpath.runtime.platform import Lock, can_wait_on_sockets, new_future, on_reactor
 from towpath.runtime.reactor import closed
 from towpath.storage.calls.operation import Operation, as_procedure
@@ -36,6 +37,17 @@ class Receiver(Protocol):
     def set_result(self, reply: Any, /) -> None: ...
 
     def set_exception(self, error: BaseException, /) -> None: ...
+
+
+class _Nobody:
+    def set_result(self, reply: Any, /) -> None:
+        pass
+
+    def set_exception(self, error: BaseException, /) -> None:
+        pass
+
+
+_NOBODY = _Nobody()
 
 
 class _Entry(NamedTuple):
@@ -71,6 +83,8 @@ class Coalescer(Generic[Item, Reply]):
         self._lock = Lock()
         self._waiting: deque[_Entry] = deque()
         self._in_flight: list[_Entry] = []
+        self._riders: list[tuple[Item, int]] = []
+        self._riders_due = math.inf
         self._is_sending = False
         self._loan: Loan[_Entry] | None = None
 
@@ -99,9 +113,28 @@ class Coalescer(Generic[Item, Reply]):
     def send(self, item: Item, size: int, receiver: Receiver) -> None:
         self._add(_Entry(item, size, receiver, Deadline(self._database.settings.timeout)))
 
-    def _add(self, entry: _Entry) -> None:
+    def send_along(self, item: Item, size: int, within: float) -> None:
+        """With the next batch, or else after `within` seconds. Nothing says if it gets lost."""
+        due, reactor = monotonic() + within, self._database.reactor
         with self._lock:
-            self._waiting.append(entry)
+            self._riders.append((item, size))
+            is_sooner, self._riders_due = due < self._riders_due, min(due, self._riders_due)
+        if is_sooner and self._database.has_own_connections:
+            reactor.soon(reactor.loop.call_later, within, self._send_riders, due)
+
+    def _send_riders(self, due: float) -> None:
+        with self._lock:
+            self._riders_due = math.inf if self._riders_due == due else self._riders_due
+        if self._riders:
+            self._add()
+
+    def _add(self, *entries: _Entry) -> None:
+        with self._lock:
+            if self._riders:
+                riders, self._riders = self._riders, []
+                deadline = Deadline(self._database.settings.timeout)
+                self._waiting += [_Entry(item, size, _NOBODY, deadline) for item, size in riders]
+            self._waiting += entries
             was_sending, self._is_sending = self._is_sending, True
             if self._loan:
                 self._loan.recall()

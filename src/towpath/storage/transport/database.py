@@ -38,6 +38,8 @@ _SHORTEST_CONNECT = 2
 class Database:
     """`call` and `stop` are for any thread or loop. All else is for the reactor."""
 
+    has_own_connections = True  # so a call may be made at any time, as by a timer
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.reactor = Reactor()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -37,7 +37,10 @@ class Grant:
         self._released: Future[None] = promise()
         self.lost = False
 
-    async def acquire(self, limit: int, fence: Fence | None) -> Acquired:
+    async def acquire(
+        self, limit: int, fence: Fence | None, others: Sequence[Fence] = (), turn: str = "waiting"
+    ) -> Acquired:
+        acquire = work.acquire_lease(self._name, limit, self._ttl, fence, others, turn)
         acquired: Future[Acquired] = promise()
 
         def finish(holding: Future[None]) -> None:
@@ -45,7 +48,7 @@ class Grant:
                 acquired.set_exception(holding.exception())
             self._released.set_result(None)
 
-        self._database.reactor.submit(self._hold(limit, fence, acquired)).add_done_callback(finish)
+        self._database.reactor.submit(self._hold(acquire, acquired)).add_done_callback(finish)
         try:
             return await result_of(acquired)
         except BaseException:
@@ -61,10 +64,9 @@ class Grant:
         self._database.reactor.soon(self._wake.set)
         return self._released
 
-    async def _hold(self, limit: int, fence: Fence | None, acquired: Future[Acquired]) -> None:
+    async def _hold(self, acquire: Operation[Acquired], acquired: Future[Acquired]) -> None:
         await self._database.prepare()
         asked_at = monotonic()
-        acquire = work.acquire_lease(self._name, limit, self._ttl, fence)
         reply = await self._database.execute(acquire, timeout=10)
         acquired.set_result(reply)
         if reply.token is None:

@@ -49,6 +49,8 @@ class LentDatabase(Database):
     along, it makes them again.
     """
 
+    has_own_connections = False
+
     def __init__(self, settings: Settings, connection: object) -> None:
         """Make it on the loop that an async connection belongs to."""
         super().__init__(settings)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Protocol, cast
 
 from towpath.errors import InvalidInput
-from towpath.handler.batch import Batch, BatchFunction, running_batch
+from towpath.handler.batch import Batch, BatchFunction, batch_key, running_batch
 from towpath.handler.job import (
     Job,
     finish_middleware,
@@ -32,7 +32,7 @@ from towpath.worker import forks
 class Executor(Protocol):
     async def execute(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
         """Returns how the call ended for each job. Meanwhile it gives each job's run a `stop`,
-        starts its timeout, and gives it a `thread` if the call would outlive a cancellation of this
+        calls its `begin`, and gives it a `thread` if the call would outlive a cancellation of this
         task.
         """
 
@@ -99,6 +99,9 @@ def in_middleware(
     """
     if not hooks:
         return call(jobs)
+    if running_job.get(None) is None and batch_key.get() is None:
+        # The jobs of a batch with no key may be of different tenants, so it runs as none of them.
+        call = partial(_call_in, contextvars.copy_context(), call)
     stacks = {job: contextlib.ExitStack() for job in jobs}
     endings = {job: attempt(_enter, hooks, job, stack) for job, stack in stacks.items()}
     if admitted := [job for job in jobs if endings[job].error is None]:
@@ -107,6 +110,12 @@ def in_middleware(
     for job in reversed(jobs):
         endings[job] = attempt(_leave, job, stacks[job], endings[job])
     return list(endings.values())
+
+
+def _call_in(
+    variables: contextvars.Context, call: Callable[[list[Job]], list[Ending]], jobs: list[Job]
+) -> list[Ending]:
+    return variables.run(call, jobs)
 
 
 def _enter(hooks: Sequence[Hook], job: Job, stack: contextlib.ExitStack) -> None:

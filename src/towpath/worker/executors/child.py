@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from towpath.handler.batch import batch_key
 from towpath.handler.job import Job, note_ending, running_job, watch_writes
 from towpath.handler.registry import Hook, hooks_behind
 from towpath.handler.verdict import encode_result
@@ -37,7 +38,7 @@ _PR_SET_PDEATHSIG = 1
 class Assignment:
     # These are pickled apart, so that a failure to import is the job's and not the child's.
     setup: bytes
-    code: bytes  # the handler's function, the middleware's, and the classes of retry_on
+    code: bytes  # the handler's function, the middleware's, retry_on's classes and a batch's key
     is_batch: bool
     has_grace: bool
     claims: list[tuple[Claimed, Fence, float]]  # each with the duration of its lease
@@ -107,7 +108,7 @@ class _Server:
 
     def _set_up_and_call(self, assignment: Assignment) -> list[Ending]:
         line = self._line
-        function, hooks, retry_on = self._variables.run(self._load, assignment)
+        function, hooks, retry_on, key = self._variables.run(self._load, assignment)
         relay.install(line.tell, assignment.log_levels)
         if assignment.has_grace:
             signal.signal(INTERRUPT, line.stop_if_interrupted)
@@ -117,6 +118,7 @@ class _Server:
             for place, (claimed, fence, lease) in enumerate(assignment.claims)
         ]
         self._variables.run(hooks_behind.set, assignment.claims[0][0].hooks_behind)
+        self._variables.run(batch_key.set, key)
         line.tell(BEGIN)  # only now, so that starting a child does not count towards a timeout
         call = partial(self._call, function, assignment.is_batch)
         return self._variables.copy().run(calling.in_middleware, [*map(Hook, hooks)], jobs, call)

@@ -17,7 +17,7 @@ class OnLoop:
     async def execute(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
         runs = calling.runs_of(jobs)
         for run in runs:
-            run.start_timeout()
+            run.begin()
         if not handler.batching:  # its run's own task is stopped by the Cancel that it has already
             return [await calling.call_awaited(jobs, partial(handler.function, jobs[0]))]
         whole = await call_stoppably(jobs, calling.bind(handler.function, True, jobs))

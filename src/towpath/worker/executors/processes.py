@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any
 
 from towpath.errors import Fatal, TowpathError
+from towpath.handler.batch import batch_key
 from towpath.handler.job import Job
 from towpath.handler.port import Message
 from towpath.handler.registry import Handler, Hook
@@ -184,7 +185,8 @@ class InChild:
     def _call(self, handler: Handler, hooks: list[Hook], runs: list[Run]) -> list[Ending]:
         retry_on = handler.retry_on and tuple(filter(_is_importable, handler.retry_on))
         try:
-            code = pickle.dumps((handler.function, [hook.function for hook in hooks], retry_on))
+            functions = handler.function, [hook.function for hook in hooks]
+            code = pickle.dumps((*functions, retry_on, batch_key.get()))
         except Exception as error:
             raise Fatal(
                 'a handler with executor="process" must be a function at the top level of a '
@@ -289,7 +291,7 @@ class InChild:
                 elif message == protocol.BEGIN:
                     child.began = True
                     for run in runs:
-                        run.start_timeout()
+                        run.begin()
                 else:
                     self._serve(child, runs[message.place], message)
         finally:

@@ -37,7 +37,7 @@ class InThread:
         stop = partial(calling.must_stop, runs)  # all that can be done is to tell each of them
         for run in runs:
             run.stop = stop
-            run.start_timeout()
+            run.begin()
         stop()
         endings = await self.run(self.hooks_of(handler), jobs, partial(self._call, handler))
         if inspect.isawaitable(hidden := endings[0].result) and not handler.batching:

@@ -44,7 +44,8 @@ class Exchange:
             most = min(self._size.size, self._largest_fetch)
             self.wanted = max(min(free, most), 0) if may_claim else 0
             context.claiming = max(self.wanted - freed, 0)
-            if not (batch.runs or self.wanted or orphans):
+            # A line moves in exchanges, even if runs that wait in it have all of the slots.
+            if not (batch.runs or self.wanted or orphans or (may_claim and stays.has_lines())):
                 return None
             sent_at, self.claim_in_flight = monotonic(), self.wanted > 0
             reply = await self._send(pool, batch, orphans, self.wanted)

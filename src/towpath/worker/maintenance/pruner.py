@@ -19,6 +19,8 @@ class Pruner(Batches):
             maintenance.fold_tally: 10_000,
             partial(maintenance.drop_idle_lanes, _IDLE_LANE_GRACE): 1000,
             maintenance.drop_expired: 1000,
+            maintenance.drop_unused_queues: 1000,
+            maintenance.drop_unused_quotas: 100,  # each takes a lock
             partial(
                 maintenance.prune_jobs, own_retention(policy), given=policy.retention_given
             ): 2000,

@@ -15,7 +15,8 @@ BEGIN
         (SELECT max(greatest(version, floor, ready_floor)) FROM lane_state), (SELECT max(id) FROM signal),
         (SELECT max(id) FROM note), (SELECT max(id) FROM sweep), (SELECT max(position) FROM wait),
         (SELECT max(position) FROM debounce), (SELECT max(id) FROM draw), (SELECT max(id) FROM quota_total),
-        (SELECT max(token) FROM lease));
+        (SELECT max(token) FROM lease), (SELECT max(id) FROM alarm), (SELECT max(version) FROM line_state),
+        (SELECT max(version) FROM line_share));
 END $$;
 
 -- Moves the sequences past all that is stored, if they are behind. It runs as the owner, since a

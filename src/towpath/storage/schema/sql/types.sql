@@ -12,7 +12,7 @@ CREATE TYPE new_job AS (
     dedup_key text, dedup_mode text, dedup_window float8, dedup_max_wait float8,
     dependencies bigint[],  -- ids, or if negative the places of jobs in the same call
     allow_failures boolean, on_failure json, expires_in float8, expires_at timestamptz,
-    hooks_behind text[], schedule text
+    hooks_behind text[], schedule text, on_crash text
 );
 
 -- The due time of a job that waits with no timeout. Python's datetime cannot hold 'infinity'.
@@ -53,9 +53,13 @@ CREATE TYPE settlement AS (
     rank bigint, keeps_slot boolean, max_attempts int
 );
 
--- One limited unit of a quota, as it stands; _quota_windows builds it.
+-- One limited unit of a quota, as it stands; _quota_windows builds it. A lease has one too, whose unit
+-- is 'holders' and whose limit comes with each ticket.
 CREATE TYPE quota_window AS (
-    quota text, unit text, rate_limit int, per float8, overridden boolean,
-    used numeric, counted_to bigint,  -- as in `draw`
-    promised numeric  -- to jobs that were called
+    quota text, unit text, rate_limit int, per float8,
+    declared int, overridden boolean,  -- the limit that the code gives, and whether an operator's wins
+    used numeric, left_by timestamptz,  -- as in `draw`
+    promised numeric,  -- to jobs that were called
+    has_line boolean,
+    frees_at timestamptz  -- for a lease: when the first grant expires
 );

@@ -1,5 +1,5 @@
--- `jobs` and `stats` are public. They call no function that reads a table, so a role needs only
--- SELECT on the view itself.
+-- `jobs` and `stats` are public. They call no function that reads a table with its caller's rights, so a role
+-- needs only SELECT on the view itself.
 
 -- Where each job is. A null status is pending or retrying, which the job's own row decides.
 CREATE OR REPLACE VIEW _place AS
@@ -75,14 +75,15 @@ SELECT queue, unfinished - retrying - processing AS pending, processing, complet
                 ) next
             ) SELECT min(due_at) FROM (SELECT due_at FROM head LIMIT 1000) heads),
            (SELECT min(due_at) FROM scheduled WHERE scheduled.queue = counts.queue)
-       )), 0) AS oldest_wait
+       )), 0) AS oldest_wait,
+       CASE WHEN unfinished > processing THEN _runnable(queue) ELSE 0 END AS runnable
 FROM (
     SELECT queue, sum(unfinished)::bigint AS unfinished, sum(retrying)::bigint AS retrying,
            sum(dlq)::bigint AS dlq, sum(completed)::bigint AS completed,
            sum(cancelled)::bigint AS cancelled
     FROM (
-        SELECT queue, unfinished, retrying, dlq, completed, cancelled FROM total
-        UNION ALL SELECT queue, unfinished, retrying, dlq, completed, cancelled FROM tally
+        SELECT queue, unfinished, retrying, dlq, completed, cancelled FROM total WHERE queue <> ''
+        UNION ALL (SELECT queue, unfinished, retrying, dlq, completed, cancelled FROM tally ORDER BY queue)
         UNION ALL SELECT name, 0, 0, 0, 0, 0 FROM queue_name
     ) parts GROUP BY queue
 ) counts

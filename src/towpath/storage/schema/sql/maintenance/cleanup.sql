@@ -52,7 +52,11 @@ BEGIN
         ('dedup', 'expires_at < $1'),
         ('draw', 'expires_at < $1'),
         ('quota_total', 'expires_at < $1'),
-        ('alarm', 'ring_at IS NULL'),
+        ('line_state', $c$ idle_since < $1 - interval '2 seconds' $c$),
+        ('line_tier', $c$ idle_since < $1 - interval '2 seconds' $c$),
+        -- A share that was served lately has yet to pay for that, while others are in line.
+        ('line_share', $c$ idle_since < $1 - interval '2 seconds' AND (
+            SELECT tier.idle_since IS NOT NULL OR clock >= tag FROM _tier_of(line_share) tier) $c$),
         -- Not at once: after an outage its holder may still renew it, if nobody else has asked.
         ('lease', $c$ expires_at < $1 - interval '1 minute' $c$),
         ('activity', $c$ minute < $1 - interval '25 hours' $c$),
@@ -74,3 +78,66 @@ BEGIN
     RETURN _more;
 END $$;
 CALL _entry_point('drop_expired_v1');
+
+-- How long a queue or a quota is remembered after its last use: as long as its jobs, and at least a day.
+CREATE OR REPLACE FUNCTION _remembered_since(_queue text) RETURNS timestamptz LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN _retained_since(clock_timestamp(), greatest(_retention_of(_queue, NULL, false), 86400));
+END $$;
+
+-- Forgets the queues that have no job and no setting left, and that no online worker names.
+CREATE OR REPLACE FUNCTION _drop_unused_queues(_limit int) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _names text[];
+BEGIN
+    WITH unused AS (
+        DELETE FROM total WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM total t
+            WHERE queue <> '' AND (unfinished, dlq) = (0, 0) AND CASE
+                WHEN changed_at < clock_timestamp() - interval '1 day' THEN changed_at < _remembered_since(queue)
+                    AND NOT EXISTS (SELECT FROM tally WHERE queue = t.queue)
+                    AND NOT EXISTS (SELECT FROM lane WHERE queue = t.queue)
+                    AND NOT EXISTS (SELECT FROM _online_worker WHERE t.queue = ANY (queues))
+                    AND NOT EXISTS (SELECT FROM queue q WHERE name = t.queue AND (
+                        paused OR require_ordering OR num_nonnulls(worker_cap, cap, rate_limit, q.retention) > 0)) END
+            LIMIT _limit FOR UPDATE SKIP LOCKED)) RETURNING *
+    ), summed AS (
+        INSERT INTO total AS old (queue, unfinished, retrying, dlq, completed, cancelled)
+        SELECT '', 0, 0, 0, sum(completed), sum(cancelled) FROM unused HAVING count(*) > 0
+        ON CONFLICT (queue) DO UPDATE
+        SET completed = old.completed + excluded.completed, cancelled = old.cancelled + excluded.cancelled
+    )
+    SELECT coalesce(array_agg(queue), '{}') INTO _names FROM unused;
+    DELETE FROM queue_name WHERE name = ANY (_names);
+    DELETE FROM retention WHERE queue = ANY (_names);
+    DELETE FROM queue WHERE name = ANY (_names) AND NOT (paused OR require_ordering)
+                        AND num_nonnulls(worker_cap, cap, rate_limit, queue.retention) = 0;
+    RETURN cardinality(_names) = _limit;
+END $$;
+CALL _entry_point('drop_unused_queues_v1');
+
+-- Forgets the quotas that have no override, no line and nothing in their windows, and were not spent lately.
+CREATE OR REPLACE FUNCTION _drop_unused_quotas(_limit int) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _since timestamptz := _remembered_since('');
+    _quota quota;
+    _count int := 0;
+BEGIN
+    FOR _quota IN SELECT * FROM quota WHERE review_at <= clock_timestamp() ORDER BY review_at LIMIT _limit LOOP
+        CONTINUE WHEN NOT pg_try_advisory_xact_lock(_lock_key('quota', _quota.name));
+        _count := _count + 1;
+        IF EXISTS (SELECT FROM quota WHERE name = _quota.name AND cool_until > clock_timestamp())
+           OR (SELECT stored_at FROM quota_total WHERE quota = _quota.name ORDER BY id DESC LIMIT 1) >= _since
+           OR EXISTS (SELECT FROM quota_limit WHERE quota = _quota.name AND override_limit IS NOT NULL)
+           OR EXISTS (SELECT FROM draw WHERE quota = _quota.name)
+           OR EXISTS (SELECT FROM line_share WHERE (kind, name) = ('quota', _quota.name)) THEN
+            UPDATE quota SET review_at = clock_timestamp() + interval '1 day' WHERE name = _quota.name;
+        ELSE
+            DELETE FROM quota WHERE name = _quota.name;
+            DELETE FROM quota_limit WHERE quota = _quota.name;
+            DELETE FROM quota_total WHERE quota = _quota.name;
+        END IF;
+    END LOOP;
+    RETURN _count = _limit;
+END $$;
+CALL _entry_point('drop_unused_quotas_v1');

@@ -7,7 +7,7 @@ DECLARE
 BEGIN
     WITH folded AS (
         DELETE FROM tally WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM tally LIMIT _limit FOR UPDATE SKIP LOCKED
+            SELECT ctid FROM tally ORDER BY queue LIMIT _limit FOR UPDATE SKIP LOCKED
         )) RETURNING *
     ), totals AS (
         INSERT INTO total AS old (queue, unfinished, retrying, dlq, completed, cancelled)
@@ -17,7 +17,11 @@ BEGIN
         SET unfinished = old.unfinished + excluded.unfinished, dlq = old.dlq + excluded.dlq,
             retrying = old.retrying + excluded.retrying,
             completed = old.completed + excluded.completed,
-            cancelled = old.cancelled + excluded.cancelled
+            cancelled = old.cancelled + excluded.cancelled, changed_at = excluded.changed_at
+    ), named AS (
+        -- An enqueue may have seen a name that _drop_unused has deleted since.
+        INSERT INTO queue_name (name) SELECT queue FROM folded GROUP BY queue
+        HAVING (SELECT name FROM queue_name WHERE name = queue LIMIT 1) IS NULL
     ), minutes AS (
         INSERT INTO activity AS old (minute, queue, started, completed, failures, waited)
         SELECT date_trunc('minute', at), queue, sum(started), sum(completed), sum(failures), sum(waited)

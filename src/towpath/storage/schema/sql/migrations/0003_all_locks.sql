@@ -2,7 +2,9 @@
 -- 0002_all_locks.sql explains. The name sorts first.
 DO $$
 DECLARE
-    _tables text[] := ARRAY['job', 'event', 'wait', 'step', 'dedup', 'worker', 'schema_version'];
+    _tables text[] := ARRAY[
+        'job', 'scheduled', 'event', 'wait', 'step', 'dedup', 'worker', 'alarm', 'lane_state', 'tally', 'total', 'quota', 'draw',
+        'quota_total', 'note', 'schema_version'];
     _table text;
 BEGIN
     FOR _round IN 1..10 LOOP

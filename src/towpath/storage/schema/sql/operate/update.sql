@@ -216,6 +216,13 @@ BEGIN
     IF _changes - 'payload' = '{}' THEN
         RETURN;
     END IF;
+    PERFORM _wake_sleepers(ARRAY(SELECT unnest(id || sleepers) FROM job WHERE id = ANY (_ids) AND dedup_key IS NOT NULL));
+    IF _priority IS NOT NULL OR _queue IS NOT NULL THEN
+        -- A job in the line of a quota or a lease asks again, and so gets the place that is now its own.
+        PERFORM _give_up_tickets(_ids);
+        UPDATE scheduled SET due_at = clock_timestamp()
+        WHERE id = ANY (ARRAY(SELECT job_id FROM wait WHERE job_id = ANY (_ids) AND turn IS NOT NULL)) AND awaiting;
+    END IF;
     -- At once, or a job that is still ready could start ahead of one that was called back.
     FOR _lanes IN
         SELECT queue, array_agg(freed_lane) AS signals FROM unnest(_refile(_ids, _run_at)) freed_lane GROUP BY queue

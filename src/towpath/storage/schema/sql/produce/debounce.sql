@@ -60,14 +60,12 @@ DECLARE
     _locked boolean;
 BEGIN
     IF _ahead IS NOT NULL THEN
-        RETURN least(clock_timestamp() + 20 * _step, greatest(
-            (SELECT due_at FROM scheduled WHERE id = _ahead),
-            clock_timestamp() + _step * (
-                SELECT greatest(count(*), 1) FROM (
-                    SELECT FROM debounce
-                    WHERE (queue, type, key) = (_own.queue, _own.type, _own.key)
-                      AND position < _own.position AND _is_unfinished(id)
-                    ORDER BY position LIMIT 20) before)));
+        RETURN _wait_behind(_own.id, _ahead, clock_timestamp() + _step * (
+            SELECT greatest(count(*), 1) FROM (
+                SELECT FROM debounce
+                WHERE (queue, type, key) = (_own.queue, _own.type, _own.key)
+                  AND position < _own.position AND _is_unfinished(id)
+                ORDER BY position LIMIT 20) before));
     END IF;
     SELECT count(*) = (SELECT count(*) FROM debounce
                        WHERE (queue, type, key) = (_own.queue, _own.type, _own.key))

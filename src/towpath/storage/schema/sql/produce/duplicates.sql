@@ -79,20 +79,55 @@ BEGIN
     RETURN CASE WHEN NOT (_strict IS TRUE AND EXISTS (SELECT FROM waiting WHERE id = _earlier)) THEN _earlier END;
 END $$;
 
+-- When a job that has to wait for _ahead should look again, if not at _soon. While _ahead is parked or put
+-- off, there is no need to look at all: it wakes its sleepers when it starts or ends.
+CREATE OR REPLACE FUNCTION _wait_behind(_id bigint, _ahead bigint, _soon timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM job WHERE id = _ahead AND EXISTS (SELECT FROM scheduled WHERE id = _ahead AND due_at > _soon)
+    FOR NO KEY UPDATE SKIP LOCKED;
+    -- Asked again under the lock. A job that holds a lane's slot does not sleep, since _ahead may come to need it.
+    IF NOT FOUND OR NOT EXISTS (
+        SELECT FROM scheduled WHERE id = _ahead
+        AND (lane IS NULL OR position IS NOT NULL OR (SELECT strict IS NOT TRUE FROM job WHERE id = _id))
+    ) THEN
+        RETURN _soon;
+    END IF;
+    UPDATE job SET sleepers = sleepers || _id WHERE id = _ahead AND _id <> ALL (coalesce(sleepers, '{}'));
+    RETURN least((SELECT due_at FROM scheduled WHERE id = _ahead), clock_timestamp() + interval '1 hour');
+END $$;
+
+CREATE OR REPLACE FUNCTION _wake_sleepers(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _queues text[];
+BEGIN
+    IF _ids <> '{}' THEN
+        PERFORM nextval('tick');  -- the floor on due times counts on this coming before the clock is read
+        WITH woken AS (
+            UPDATE scheduled SET due_at = least(due_at, clock_timestamp() + interval '0.1 seconds') WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM scheduled
+                WHERE id = ANY (_ids) AND is_behind
+                FOR UPDATE SKIP LOCKED)) RETURNING queue
+        )
+        SELECT array_agg(DISTINCT queue) INTO _queues FROM woken;
+        PERFORM _notify('work', queue) FROM unnest(_queues) AS queue;
+    END IF;
+END $$;
+
 -- Called by every claim of a job that has a dedup key. Returns whether it may start, or else puts it off.
 -- _seen is the job's row as the claim read it.
 CREATE OR REPLACE FUNCTION _admit_keyed(_taken ready, _seen tid) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _job record;
     _due_at timestamptz;
+    _sleepers bigint[];
 BEGIN
     SELECT strict, follows, dedup_mode, held_since INTO _job FROM job WHERE id = _taken.id;
     IF _job.follows IS NOT NULL THEN
         _job.follows := _must_follow(_taken.id, _job.follows, _job."strict");
     END IF;
     IF _job.follows IS NOT NULL THEN
-        _due_at := least(clock_timestamp() + interval '5 seconds', greatest(
-            clock_timestamp() + interval '0.25 seconds', (SELECT due_at FROM scheduled WHERE id = _job.follows)));
+        _due_at := _wait_behind(_taken.id, _job.follows, clock_timestamp() + interval '0.25 seconds');
     ELSIF _job.dedup_mode = 'debounce' THEN
         _due_at := _end_debounce(_taken, _seen);
     ELSE
@@ -104,11 +139,20 @@ BEGIN
         END IF;
     END IF;
     IF _due_at IS NULL THEN
-        RETURN true;
+        SELECT sleepers INTO _sleepers FROM job WHERE id = _taken.id FOR NO KEY UPDATE SKIP LOCKED;
+        IF NOT FOUND THEN  -- one may be going to sleep just now
+            _due_at := clock_timestamp() + interval '0.05 seconds';
+        ELSIF _sleepers IS NULL THEN
+            RETURN true;
+        ELSE
+            UPDATE job SET sleepers = NULL WHERE id = _taken.id;
+            PERFORM _wake_sleepers(_sleepers);
+            RETURN true;
+        END IF;
     END IF;
-    INSERT INTO scheduled (id, rank, due_at, position, queue, lane)
+    INSERT INTO scheduled (id, rank, due_at, position, queue, lane, is_behind)
     VALUES (_taken.id, _taken.rank, _due_at, CASE WHEN _job."strict" THEN _taken.position END,
-            _taken.queue, _taken.lane);
+            _taken.queue, _taken.lane, true);
     PERFORM _signal(_taken.queue, _taken.lane, (NOT _job."strict")::int);
     RETURN false;
 END $$;

@@ -45,7 +45,7 @@ BEGIN
             id, enqueued_at, scheduled_for, priority, max_attempts, queue, type, payload, headers,
             lane, cap, strict, pause_on_dlq, rate_limit, rate_per, timeout, lease_duration,
             dedup_key, dedup_mode, debouncing, parent_id, dependent, on_failure, expires_at, follows,
-            hooks_behind, schedule)
+            hooks_behind, schedule, on_crash)
         SELECT ids[place], _now,
                greatest(coalesce(run_at, _now + _seconds(coalesce(delay, 0))),
                         CASE WHEN dedup_mode = 'debounce' THEN _now + _seconds(dedup_window) END),
@@ -56,7 +56,8 @@ BEGIN
                pause_on_dlq, rate_limit, rate_per, timeout, lease_duration, dedup_key, dedup_mode,
                dedup_mode IS NOT DISTINCT FROM 'debounce',
                _parent, CASE WHEN dependencies IS NOT NULL THEN true END, on_failure,
-               coalesce(expires_at, _now + _seconds(expires_in)), (note ->> 'follows')::bigint, hooks_behind, schedule
+               coalesce(expires_at, _now + _seconds(expires_in)), (note ->> 'follows')::bigint, hooks_behind, schedule,
+               on_crash
         FROM ROWS FROM (json_populate_recordset(NULL::new_job, _jobs), unnest(_payloads))
              WITH ORDINALITY AS new
         CROSS JOIN LATERAL (SELECT ordinality AS place, unnest AS payload) named

@@ -31,7 +31,8 @@ CREATE OR REPLACE FUNCTION enqueue(
     allow_failures boolean = false,
     on_failure text = NULL,
     expires interval = NULL,
-    expires_at timestamptz = NULL
+    expires_at timestamptz = NULL,
+    on_crash text = NULL
 ) RETURNS bigint LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     _payload text := coalesce(payload::text::json::text, 'null');
@@ -72,6 +73,8 @@ BEGIN
         ((0 < ALL (after)) IS TRUE OR after IS NULL, 'after', 'an array of ids of jobs, none of them null'),
         (array_ndims(after) = 1, 'after', 'a flat array'),
         (after IS NULL OR dedup_mode <> 'debounce', 'after', 'left out with debounce'),
+        (on_crash IN ('retry', 'dlq'), 'on_crash', '''retry'' or ''dlq'''),
+        (cardinality(after) <= 100000, 'after', 'at most 100,000 jobs'),
         (octet_length(on_failure) BETWEEN 1 AND 512, 'on_failure', _name),
         (expires > '0' AND expires <= _century, 'expires', _span),
         (expires IS NULL OR expires_at IS NULL, 'expires', 'left out when expires_at is given'),
@@ -88,7 +91,7 @@ BEGIN
         'dedup_window', _seconds_in(dedup_window), 'dedup_max_wait', _seconds_in(dedup_max_wait),
         'dependencies', nullif(after, '{}'), 'allow_failures', allow_failures,
         'on_failure', CASE WHEN on_failure IS NOT NULL THEN json_build_object('type', on_failure) END,
-        'expires_in', _seconds_in(expires), 'expires_at', expires_at));
+        'expires_in', _seconds_in(expires), 'expires_at', expires_at, 'on_crash', on_crash));
     _reply := CASE WHEN cardinality(after) > 0
         THEN _enqueue_after(_jobs, _payload, dedup IS NOT NULL)
         ELSE _enqueue(_jobs, _payload, dedup IS NOT NULL) END;

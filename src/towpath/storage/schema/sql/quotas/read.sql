@@ -17,9 +17,10 @@ BEGIN
         WITH known AS (
             SELECT * FROM unnest(_quota_windows(_name))
         ), line AS MATERIALIZED (
-            SELECT job_id, began_at FROM (
-                SELECT * FROM wait WHERE (kind, name, turn) = ('quota', _name, 'waiting') ORDER BY position LIMIT 10000
-            ) places WHERE awaited AND (SELECT true FROM ended WHERE id = job_id) IS NULL
+            SELECT (ticket).*, 1 + coalesce(cardinality((ticket).party), 0) AS members, place
+            FROM _line_order('quota', _name, 10000)
+            UNION ALL
+            (SELECT *, 1 + coalesce(cardinality(party), 0), NULL FROM _set_aside(_name) LIMIT 10000)
         )
         SELECT json_build_object(
             'name', _name,
@@ -28,10 +29,24 @@ BEGIN
             'spent', coalesce((SELECT amounts FROM quota_total WHERE quota = _name ORDER BY id DESC LIMIT 1), '{}'),
             'overridden', coalesce(array_agg(unit) FILTER (WHERE overridden), '{}'),
             'cool_until', (SELECT cool_until FROM quota WHERE name = _name AND cool_until > clock_timestamp()),
-            'waiting', (SELECT count(*) FROM line), 'waiters', ARRAY(SELECT job_id FROM line LIMIT 10),
+            'waiting', (SELECT least(coalesce(sum(members), 0), 10000) FROM line),
+            'waiters', ARRAY(SELECT unnest(job_id || party) FROM (SELECT * FROM line ORDER BY place LIMIT 10) first LIMIT 10),
+            'too_large', (SELECT count(*) FROM line WHERE place IS NULL),
+            'lanes', ARRAY(
+                SELECT json_build_object(
+                    'queue', queue, 'key', nullif(lane, ''), 'waiting', sum(members),
+                    'weight', CASE WHEN lane = '' THEN 1 ELSE coalesce((_lane_settings(queue, lane)).cap, 1) END,
+                    'oldest_wait', _seconds_in(clock_timestamp() - min(began_at)))
+                FROM line WHERE place IS NOT NULL GROUP BY queue, lane ORDER BY sum(members) DESC, queue, lane LIMIT 20),
             'oldest_wait', (SELECT coalesce(_seconds_in(clock_timestamp() - min(began_at)), 0) FROM line))
         FROM known);
 END $$;
+
+CREATE OR REPLACE FUNCTION _get_quota(_name text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT _describe_quota(name) FROM quota WHERE name = _name);
+END $$;
+CALL _entry_point('get_quota_v1');
 
 CREATE OR REPLACE FUNCTION _get_quotas(_after jsonb, _limit int) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN

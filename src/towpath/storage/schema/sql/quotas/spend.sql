@@ -2,16 +2,12 @@
 -- their quotas; storage/calls/quotas.py has the shapes.
 
 CREATE OR REPLACE FUNCTION _lock_quotas(_names text[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _name text;
 BEGIN
-    FOR _name IN SELECT name FROM unnest(_names) AS name ORDER BY name COLLATE "C" LOOP
-        PERFORM pg_advisory_xact_lock(_lock_key('quota', _name));
-    END LOOP;
+    PERFORM _lock_lines('quota', _names);
     INSERT INTO quota (name) SELECT unnest(_names) ON CONFLICT DO NOTHING;
 END $$;
 
--- Step 1: store the limits that the requests declare, and any cool-downs.
+-- Stores the limits that the requests declare, and any cool-downs.
 CREATE OR REPLACE FUNCTION _declare_quotas(_limits json, _cool_downs json) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH declared AS (
@@ -25,43 +21,26 @@ BEGIN
     WHERE name = ANY (ARRAY(SELECT json_object_keys(_cool_downs)));
 END $$;
 
--- Step 2: correct earlier grants. A correction counts in a window as long as its grant does.
-CREATE OR REPLACE FUNCTION _correct_draws(_windows quota_window[], _corrections json) RETURNS quota_window[]
-LANGUAGE plpgsql AS $$
-DECLARE
-    _change record;
-BEGIN
-    FOR _change IN
-        SELECT ordinality AS slot, given.* FROM unnest(_windows) WITH ORDINALITY AS known
-        JOIN json_to_recordset(_corrections) AS given (quota text, unit text, draw bigint, amount numeric)
-          ON (given.quota, given.unit) = (known.quota, known.unit)
-    LOOP
-        UPDATE draw SET amount = amount + _change.amount
-        WHERE (quota, unit, id) = (_change.quota, _change.unit, _change.draw);
-        IF FOUND AND _change.draw > (_windows[_change.slot]).counted_to THEN
-            _windows[_change.slot].used := (_windows[_change.slot]).used + _change.amount;
-        END IF;
-    END LOOP;
-    RETURN _windows;
-END $$;
+DROP TYPE IF EXISTS spend_request CASCADE;
 
--- Each request with what it needs to be judged. Its arrays go together, with an item for each window that
--- binds it: one that it declares, or that an operator has set. `runs` are those that hold their leases.
-CREATE OR REPLACE FUNCTION _read_requests(_requests jsonb, _windows quota_window[]) RETURNS TABLE (
-    request jsonb, runs jsonb, "position" bigint, called text[], slots int[], amounts numeric[]
-) LANGUAGE sql STABLE AS $$
-    SELECT request, held.runs, places.position, places.called, coalesce(slots, '{}'), amounts
-    FROM jsonb_array_elements(_requests) AS request
+-- A request with what it needs to be judged. `slots` and `amounts` go together, with an item for each window
+-- that binds it: one that it declares, or that an operator has set. `runs` are those that hold their leases.
+CREATE TYPE spend_request AS (request jsonb, runs jsonb, tickets wait[], called text[], slots int[], amounts numeric[]);
+
+CREATE OR REPLACE FUNCTION _read_requests(_requests jsonb[], _windows quota_window[]) RETURNS SETOF spend_request
+LANGUAGE sql STABLE AS $$
+    SELECT request, held.runs, places.tickets, coalesce(places.called, '{}'), coalesce(slots, '{}'), amounts
+    FROM unnest(_requests) AS request
     CROSS JOIN LATERAL (
         SELECT jsonb_agg(run) AS runs FROM jsonb_array_elements(request -> 'runs') AS run
         WHERE (SELECT (token, worker_id) = ((run -> 'token')::bigint, (run -> 'worker_id')::bigint)
                FROM running WHERE id = (run -> 'job_id')::bigint)
     ) held
     CROSS JOIN LATERAL (
-        SELECT min(position) AS position, array_agg(name) FILTER (WHERE turn = 'called') AS called
+        SELECT array_agg(ticket) AS tickets, array_agg((ticket).name) FILTER (WHERE (ticket).turn = 'called') AS called
         FROM jsonb_array_elements(held.runs) AS run CROSS JOIN LATERAL (
-            SELECT * FROM wait WHERE job_id = (run -> 'job_id')::bigint AND kind = 'quota' ORDER BY name OFFSET 0
-        ) place WHERE request -> 'quotas' ? name
+            SELECT wait AS ticket FROM wait WHERE job_id = (run -> 'job_id')::bigint AND kind = 'quota' ORDER BY name OFFSET 0
+        ) place WHERE request -> 'quotas' ? (ticket).name
     ) places
     CROSS JOIN LATERAL (
         SELECT array_agg(ordinality::int) AS slots,
@@ -71,144 +50,185 @@ CREATE OR REPLACE FUNCTION _read_requests(_requests jsonb, _windows quota_window
     ) needs
 $$;
 
--- Step 4, for a request that does not fit: puts its runs in the lines of the quotas _short, and returns
--- about when it will fit. With no runs it is only an estimate.
-CREATE OR REPLACE FUNCTION _turn_away(
-    _runs jsonb, _position bigint, _short text[], _called text[], _windows quota_window[], _slots int[],
-    _amounts numeric[]
-) RETURNS timestamptz LANGUAGE plpgsql AS $$
+-- The answer to a request that does not fit the quotas _short. Its runs join those lines, unless it may
+-- not wait for that long. `retry` says that it may be worth judging again once the lines have moved.
+CREATE OR REPLACE FUNCTION _turn_away(_ask spend_request, _short text[], _windows quota_window[], _is_retry boolean)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    _line record;
+    _now timestamptz := clock_timestamp();
+    _since timestamptz := least(_now, _now - _seconds((_ask.request -> 'waited')::float8),
+                                (SELECT min(began_at) FROM unnest(_ask.tickets)));
+    _need record;
+    _ticket wait;
+    _lined record;
+    _deadline timestamptz;
     _latest timestamptz;
     _is_first boolean := true;
+    _retry text := CASE WHEN _ask.runs IS NULL THEN 'always' END;
 BEGIN
-    FOR _line IN
-        SELECT name, ahead, coalesce(wanted, '{}') AS wanted, greatest(cool_until, due_at) AS due_at
-        FROM (SELECT *, _due_ahead('quota', name, _position) AS ahead FROM quota WHERE name = ANY (_short) OFFSET 0) short
-        CROSS JOIN LATERAL (
-            -- Behind others it is a little late on purpose, so that its call comes first.
-            SELECT jsonb_object_agg(unit, trunc(amount / coalesce(jsonb_array_length(_runs), 1), 6)) AS wanted,
-                   max(CASE WHEN ahead IS NULL THEN _room_at(_windows[slot], amount + promised)
-                            ELSE greatest(ahead, cool_until) + _seconds(1.05 * per * amount / rate_limit) END) AS due_at
-            FROM unnest(_slots, _amounts) AS needs (slot, amount)
+    _ticket.kind := 'quota';
+    _ticket.position := _seniority(_ask.runs);
+    FOR _need IN
+        SELECT name, _since + _seconds((_ask.request -> 'max_wait' -> name)::float8) AS deadline, estimate.*, cool_until
+        FROM quota CROSS JOIN LATERAL (
+            SELECT coalesce(jsonb_object_agg(unit, amount), '{}') AS wanted, bool_or(amount > rate_limit) AS is_aside,
+                   -- Behind others it is a little late on purpose, so that its call comes first.
+                   _seconds(coalesce(max(1.05 * (per + _seconds_in(_margin(per))) * amount / rate_limit), 0)) AS takes,
+                   max(_room_at(_windows[slot], amount + promised, 1000)) AS due_at,
+                   max(CASE WHEN _ask.request -> 'max_wait' ? name THEN _room_at(_windows[slot], amount) END) AS fits_at
+            FROM unnest(_ask.slots, _ask.amounts) AS needs (slot, amount)
             CROSS JOIN LATERAL (SELECT (_windows[slot]).*) known WHERE known.quota = name
-        ) estimate
+        ) estimate WHERE name = ANY (_short) ORDER BY deadline
     LOOP
-        _latest := greatest(_latest, _line.due_at);
-        _is_first := _is_first AND _line.ahead IS NULL;
-        PERFORM _line_up((run -> 'job_id')::bigint, (run -> 'token')::bigint, 'quota', _line.name, _position,
-                         _line.wanted, _line.due_at)
-        FROM jsonb_array_elements(_runs) AS run;
+        _ticket.due_at := greatest(_need.cool_until, _need.due_at, _need.fits_at, _now);
+        _latest := greatest(_latest, _ticket.due_at);
+        _deadline := least(_deadline, _need.deadline);
+        IF _need.deadline IS NOT NULL AND (_need.is_aside OR greatest(_need.fits_at, _need.cool_until, _now) >= _need.deadline) THEN
+            RETURN jsonb_build_object('exhausted', _need.name, 'wait', _seconds_in(_ticket.due_at - _now),
+                                      'retry', CASE WHEN NOT _is_retry THEN 'always' END);
+        ELSIF _ask.runs IS NOT NULL THEN
+            _ticket.name := _need.name;
+            _ticket.wanted := _need.wanted;
+            _ticket.turn := CASE WHEN _need.is_aside THEN 'aside' ELSE coalesce(_ask.request ->> 'turn', 'waiting') END;
+            _lined := _line_up(_ask.runs, _ticket, _need.takes, _deadline);
+            _latest := greatest(_latest, _lined.due);
+            _is_first := _is_first AND _lined.is_first;
+            _retry := coalesce(_retry, CASE WHEN _lined.is_new THEN 'if called' END);
+        END IF;
     END LOOP;
     -- A job that is about to be called elsewhere keeps the room that it has here. Otherwise two full
     -- quotas could pass it back and forth for ever.
-    IF NOT _called <@ _short THEN
+    FOR _ticket IN SELECT * FROM unnest(_ask.tickets) WHERE name <> ALL (_short) AND turn IS NOT NULL LOOP
         UPDATE wait SET awaited = false, promised_until = _latest + interval '2 seconds',
-                        turn = CASE WHEN _is_first AND _latest < clock_timestamp() + interval '1 minute' THEN turn END
-        WHERE job_id = ANY (ARRAY(SELECT (run -> 'job_id')::bigint FROM jsonb_array_elements(_runs) AS run))
-          AND kind = 'quota' AND name = ANY (_called) AND name <> ALL (_short);
-    END IF;
-    RETURN _latest;
+                        token = (SELECT token FROM running WHERE id = _ticket.job_id),
+                        turn = CASE WHEN turn = 'called' AND _is_first AND _latest < _now + interval '1 minute' THEN turn END
+        WHERE (job_id, kind, name) = (_ticket.job_id, 'quota', _ticket.name);
+        PERFORM _hand_in_ticket(_ticket);
+    END LOOP;
+    RETURN jsonb_build_object('short', _short, 'wait', _seconds_in(_latest - _now), 'retry', _retry);
 END $$;
 
--- Step 3: judge the requests in order. Returns an answer for each, and the windows with what was granted.
+-- Judges the requests in order, and returns an answer for each, and those that were granted.
 CREATE OR REPLACE FUNCTION _grant_requests(
-    _id bigint, _names text[], _requests jsonb, INOUT windows quota_window[], OUT granted numeric[],
-    OUT answers json[], OUT served jsonb[]
+    _names text[], _requests jsonb[], _windows quota_window[], _is_retry boolean, OUT answers jsonb[], OUT served jsonb[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    _id bigint := nextval('tick');  -- under the locks, so that a quota's newest draw has the highest id
     _cooling text[] := ARRAY(SELECT name FROM quota WHERE name = ANY (_names) AND cool_until > clock_timestamp());
-    _with_line text[] := ARRAY(SELECT name FROM unnest(_names) AS name WHERE _first_waiter('quota', name) IS NOT NULL);
-    _ask record;
+    _granted numeric[] := array_fill(0, ARRAY[cardinality(_windows)]);
+    _ask spend_request;
     _window quota_window;
-    _position bigint;
     _short text[];
-    _answer json;
+    _lined text[] := '{}';  -- the quotas whose lines an earlier one of these requests has joined
+    _answer jsonb;
 BEGIN
-    granted := array_fill(0, ARRAY[cardinality(windows)]);
-    FOR _ask IN SELECT * FROM _read_requests(_requests, windows) LOOP
+    FOR _ask IN SELECT * FROM _read_requests(_requests, _windows) LOOP
         _answer := CASE WHEN _ask.runs IS NULL AND _ask.request -> 'runs' <> '[]' THEN '{"fenced": true}' END;
-        IF _ask.request -> 'again' = 'true' AND (
-            SELECT bool_or(_expire_in_line((run -> 'job_id')::bigint)) FROM jsonb_array_elements(_ask.runs) AS run
-        ) THEN
-            _answer := '{"fenced": true}';
+        IF _ask.request -> 'again' = 'true' THEN
+            IF (SELECT bool_or(_expire_in_line((run -> 'job_id')::bigint)) FROM jsonb_array_elements(_ask.runs) AS run) THEN
+                _answer := '{"fenced": true}';
+            END IF;
         END IF;
         _short := '{}';
         IF _cooling <> '{}' THEN
             _short := ARRAY(SELECT name FROM unnest(_cooling) AS name WHERE _ask.request -> 'quotas' ? name);
         END IF;
         FOR _need IN 1 .. cardinality(_ask.slots) LOOP
-            _window := windows[_ask.slots[_need]];
-            IF _ask.amounts[_need] > _window.rate_limit THEN
-                _answer := json_build_object('too_large', _window);
-            ELSIF _window.used + _ask.amounts[_need] > _window.rate_limit
-               OR ((_window.quota = ANY (_ask.called)) IS NOT TRUE AND (
-                   _window.used + _window.promised + _ask.amounts[_need] > _window.rate_limit
-                   OR CASE WHEN _window.quota = ANY (_with_line) THEN
-                       _first_waiter('quota', _window.quota) < coalesce(_ask.position, 9223372036854775807) END)) THEN
+            _window := _windows[_ask.slots[_need]];
+            -- A job waits for an operator to lift an override, but the code's own limit will not change.
+            IF _ask.amounts[_need] > _window.rate_limit AND (_ask.runs IS NULL OR _ask.amounts[_need] > _window.declared) THEN
+                _answer := jsonb_build_object('too_large', _window);
+            ELSIF _window.used + _ask.amounts[_need] > _window.rate_limit OR (_window.quota <> ALL (_ask.called) AND (
+                _window.has_line OR _window.quota = ANY (_lined)
+                OR _window.used + _window.promised + _ask.amounts[_need] > _window.rate_limit
+            )) THEN
                 _short := _short || _window.quota;
             END IF;
         END LOOP;
 
         IF _answer IS NULL AND _short = '{}' THEN
             FOR _need IN 1 .. cardinality(_ask.slots) LOOP
-                windows[_ask.slots[_need]].used := (windows[_ask.slots[_need]]).used + _ask.amounts[_need];
-                granted[_ask.slots[_need]] := granted[_ask.slots[_need]] + _ask.amounts[_need];
+                _windows[_ask.slots[_need]].used := (_windows[_ask.slots[_need]]).used + _ask.amounts[_need];
+                _granted[_ask.slots[_need]] := _granted[_ask.slots[_need]] + _ask.amounts[_need];
             END LOOP;
-            _answer := json_build_object('draw', _id);
+            _answer := jsonb_build_object('draw', _id);
             served := served || _ask.request;
         ELSIF _answer IS NULL THEN
-            _position := coalesce(_ask.position, nextval('tick'));
-            _answer := json_build_object('short', _short, 'wait', _seconds_in(
-                _turn_away(_ask.runs, _position, _short, _ask.called, windows, _ask.slots, _ask.amounts)
-                - clock_timestamp()));
-            _with_line := ARRAY(SELECT DISTINCT unnest(_with_line || _short));
+            _answer := _turn_away(_ask, _short, _windows, _is_retry);
+            _lined := _lined || CASE WHEN _answer ->> 'retry' = 'if called' THEN _short END;
         END IF;
-        IF _ask.position IS NOT NULL AND _answer -> 'short' IS NULL THEN
-            PERFORM _leave_lines(_ask.runs, _ask.request -> 'quotas', (_ask.request -> 'again')::boolean IS TRUE);
+
+        -- A ticket that this same run has taken belongs to the request that was turned away.
+        IF _ask.tickets IS NOT NULL AND NOT _answer ? 'short' AND _answer ->> 'retry' IS NULL THEN
+            PERFORM _drop_ticket(ticket)
+            FROM _tickets_of(_ask.runs, 'quota', ARRAY(SELECT name FROM unnest(_ask.tickets))) ticket
+            WHERE _ask.request -> 'again' = 'true' OR _answer ? 'exhausted'
+               OR NOT _ask.runs @> jsonb_build_array(jsonb_build_object('job_id', job_id, 'token', token));
+            _answer := _answer || jsonb_build_object('left', FOUND);
         END IF;
         answers := answers || _answer;
     END LOOP;
+    PERFORM _store_windows(_id, _windows, _granted);
+    PERFORM _call_line('quota', name) FROM unnest(_names) AS name;
 END $$;
 
--- Takes these runs' jobs out of the quotas' lines. A place that the current run has taken belongs to the
--- request that was turned away, so it is removed only when that same request is served (_again).
-CREATE OR REPLACE FUNCTION _leave_lines(_runs jsonb, _quotas jsonb, _again boolean) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _windows_of(_names text[]) RETURNS quota_window[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    DELETE FROM wait WHERE ctid = ANY (ARRAY(
-        SELECT place.ctid FROM jsonb_array_elements(_runs) AS run CROSS JOIN LATERAL (
-            SELECT ctid FROM wait WHERE job_id = (run -> 'job_id')::bigint AND kind = 'quota' AND _quotas ? name
-            AND (_again OR token <> (run -> 'token')::bigint) ORDER BY name
-        ) place));
+    RETURN ARRAY(SELECT unnest(_quota_windows(name)) FROM unnest(_names) AS name);
 END $$;
 
--- Returns an answer for each request. _settled has the same changes as _corrections, by job.
+-- Returns an answer for each request. _settled has the same changes as _corrections, by job, and _ended has
+-- the amounts of blocks that are over.
 CREATE OR REPLACE FUNCTION _spend(
-    _names text[], _limits json, _cool_downs json, _corrections json, _settled jsonb, _requests jsonb
-) RETURNS json[] LANGUAGE plpgsql AS $$
+    _names text[], _limits json, _cool_downs json, _corrections json, _settled jsonb, _requests jsonb,
+    _ended json = NULL
+) RETURNS jsonb[] LANGUAGE plpgsql AS $$
 DECLARE
-    _id bigint;
+    _asked jsonb[] := ARRAY(SELECT jsonb_array_elements(_requests));
     _windows quota_window[];
-    _judged record;
-    _charges jsonb[];
+    _answers jsonb[];
+    _served jsonb[];
+    _places int[];
+    _retried record;
 BEGIN
     PERFORM _lock_quotas(_names);
-    _id := nextval('tick');  -- under the locks, so that a quota's draws are in the order of their times
     PERFORM _declare_quotas(_limits, _cool_downs);
-    _windows := ARRAY(SELECT unnest(_quota_windows(name)) FROM unnest(_names) AS name);
-    _judged := _grant_requests(_id, _names, _requests, _correct_draws(_windows, _corrections));
-    PERFORM _store_windows(_id, _judged.windows, _judged.granted);
-    _charges := _judged.served || ARRAY(SELECT jsonb_array_elements(_settled));
-    PERFORM _charge_jobs(_charges), _charge_quotas(_id, _charges);
-    PERFORM _call_for_quota(name, _quota_windows(name)) FROM unnest(_names) AS name
-    WHERE _first_waiter('quota', name) IS NOT NULL;
-    RETURN coalesce(_judged.answers, '{}');
+    _windows := _correct_draws(_windows_of(_names), _corrections);
+    IF _ended IS NOT NULL THEN
+        PERFORM _end_blocks(nextval('tick'), _ended);
+    END IF;
+    SELECT * INTO _answers, _served FROM _grant_requests(_names, _asked, _windows, false);
+
+    -- Whoever meets a line joins it. One whose turn it is at once is served here, and need not park.
+    IF cardinality(_asked) > coalesce(cardinality(_served), 0) THEN
+        SELECT array_agg(place), array_agg(request || jsonb_build_object('again', retry = 'if called' OR request -> 'again' = 'true'))
+        INTO _places, _asked
+        FROM unnest(_asked, _answers) WITH ORDINALITY AS judged (request, answer, place),
+             LATERAL (SELECT answer ->> 'retry' AS retry) hinted
+        WHERE retry = 'always' OR CASE WHEN retry = 'if called' THEN (
+            SELECT bool_and(turn IS NULL OR turn = 'called') AND bool_or(turn = 'called')
+            FROM _tickets_of(request -> 'runs', 'quota', ARRAY(SELECT jsonb_array_elements_text(answer -> 'short')))) END;
+    END IF;
+    IF _places IS NOT NULL THEN
+        _retried := _grant_requests(_names, _asked, _windows_of(_names), true);
+        _served := _served || _retried.served;
+        FOR _nth IN 1 .. cardinality(_places) LOOP
+            _answers[_places[_nth]] := _retried.answers[_nth];
+        END LOOP;
+    END IF;
+
+    _served := _served || ARRAY(SELECT jsonb_array_elements(_settled));
+    IF _served <> '{}' THEN
+        PERFORM _charge_jobs(_served), _charge_quotas(nextval('tick'), _served);
+    END IF;
+    RETURN coalesce(_answers, '{}');
 END $$;
 CALL _entry_point('spend_v1');
 
 -- _rates has a rate for each unit to override, or null to clear its override.
 CREATE OR REPLACE FUNCTION _set_quota(_name text, _rates jsonb) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _aside wait[];
 BEGIN
     PERFORM _lock_quotas(ARRAY[_name]);
     INSERT INTO quota_limit (quota, unit, override_limit, override_per)
@@ -216,9 +236,11 @@ BEGIN
     ON CONFLICT (quota, unit) DO UPDATE
     SET override_limit = excluded.override_limit, override_per = excluded.override_per;
     DELETE FROM quota_limit WHERE quota = _name AND coalesce(override_limit, rate_limit) IS NULL;
-    PERFORM _store_windows(nextval('tick'), known, array_fill(0, ARRAY[cardinality(known)]))
-    FROM _quota_windows(_name) AS known;
-    PERFORM _call_for_quota(_name, _quota_windows(_name));
+    PERFORM _store_windows(nextval('tick'), _quota_windows(_name), '{}');
+    _aside := ARRAY(SELECT ticket FROM _set_aside(_name) ticket);
+    UPDATE wait SET turn = NULL WHERE (kind, name, priority, queue, lane, turn) = ('quota', _name, 0, '', '', 'aside');
+    PERFORM _wake_holders(ARRAY(SELECT unnest(job_id || _release_party(ticket)) FROM unnest(_aside) ticket));
+    PERFORM _ring_now('quota', _name);
     RETURN true;
 END $$;
 CALL _entry_point('set_quota_v1');

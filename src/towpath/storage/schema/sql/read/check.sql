@@ -44,11 +44,21 @@ CREATE OR REPLACE FUNCTION _check_waits() RETURNS SETOF text LANGUAGE sql STABLE
     (SELECT format('Jobs %s run at once with one debounce key.', string_agg(id::text, ' and ' ORDER BY id))
      FROM running JOIN debounce d USING (id) GROUP BY d.queue, d.type, d.key HAVING count(*) > 1 LIMIT 20)
     UNION ALL
+    (SELECT format('Job %s is in the line of the %s %L, where nothing will call it.', job_id, w.kind, w.name)
+     FROM wait w JOIN unfinished ON id = job_id
+     LEFT JOIN line_share s ON (s.kind, s.name, s.priority, s.queue, s.lane) = (w.kind, w.name, w.priority, w.queue, w.lane)
+     LEFT JOIN line_state l ON (l.kind, l.name) = (w.kind, w.name)
+     LEFT JOIN line_tier t ON (t.kind, t.name, t.priority) = (w.kind, w.name, w.priority)
+     WHERE turn IN ('continuing', 'staying', 'waiting') AND (position > (floors -> turn)::bigint AND CASE
+         WHEN s.arrival IS NULL THEN s.alarm_id IN (SELECT id FROM alarm)
+         ELSE l.priority >= s.priority AND (s.tag, s.arrival) >= (t.clock, t.arrival) AND l.alarm_id IN (SELECT id FROM alarm)
+     END) IS NOT TRUE LIMIT 20)
+    UNION ALL
     (SELECT format('Quota %L counts %s %s in its window, but its grants add up to %s.',
                    last.quota, trim_scale(last.used), last.unit, trim_scale(coalesce(sum(d.amount), 0)))
      FROM (SELECT DISTINCT ON (quota, unit) * FROM draw ORDER BY quota, unit, id DESC) last
-     LEFT JOIN draw d ON (d.quota, d.unit) = (last.quota, last.unit) AND d.id > last.counted_to
-     WHERE last.at + _seconds(last.per) > clock_timestamp()
+     LEFT JOIN draw d ON (d.quota, d.unit) = (last.quota, last.unit) AND d.at > last.left_by
+     WHERE _draw_expiry(last.left_by, last.per) > clock_timestamp()
      GROUP BY last.quota, last.unit, last.used HAVING last.used <> coalesce(sum(d.amount), 0) LIMIT 20)
 $$;
 

@@ -76,9 +76,8 @@ BEGIN
                     SELECT job_id, outcome FROM edge WHERE waiter_id = _id AND edge.name = own.name
                     ORDER BY position DESC LIMIT _most
                 ) latest WHERE outcome = 'open' LIMIT 1) END,
-            'ahead', (SELECT count(*) FROM (
-                SELECT FROM wait WHERE (kind, name, turn) = (own.kind, own.name, 'waiting') AND position < own.position
-                ORDER BY position LIMIT _most) line),
+            'ahead', CASE WHEN kind IN ('quota', 'lease') THEN _ahead_of(own, _most) ELSE 0 END,
+            'is_too_large', turn IS NOT DISTINCT FROM 'aside',
             'quota', CASE WHEN kind = 'quota' THEN _describe_quota(name) END)
         FROM wait own WHERE job_id = _id AND awaited LIMIT 3);
 END $$;

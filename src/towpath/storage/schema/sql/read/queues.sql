@@ -6,11 +6,13 @@ $$;
 
 CREATE OR REPLACE FUNCTION _stats(_queue text) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
+    -- The queues that have been forgotten still count in the whole.
     RETURN (SELECT json_build_object(
         'pending', coalesce(sum(pending), 0), 'processing', coalesce(sum(processing), 0),
-        'completed', coalesce(sum(completed), 0), 'failed', coalesce(sum(failed), 0),
-        'dlq', coalesce(sum(dlq), 0), 'cancelled', coalesce(sum(cancelled), 0),
-        'oldest_wait', coalesce(max(oldest_wait), 0)
+        'completed', coalesce(sum(completed), 0) + coalesce((SELECT completed FROM total WHERE queue = '' AND _queue IS NULL), 0),
+        'cancelled', coalesce(sum(cancelled), 0) + coalesce((SELECT cancelled FROM total WHERE queue = '' AND _queue IS NULL), 0),
+        'failed', coalesce(sum(failed), 0), 'dlq', coalesce(sum(dlq), 0),
+        'oldest_wait', coalesce(max(oldest_wait), 0), 'runnable', coalesce(sum(runnable), 0)
     ) FROM stats WHERE _queue IS NULL OR queue = _queue);
 END $$;
 CALL _entry_point('stats_v1');

@@ -88,14 +88,13 @@ BEGIN
         LIMIT 4);
 END $$;
 
--- The quotas whose first waiter has been in line for ten minutes.
+-- The quotas in which the first waiter of a lane has been in line for ten minutes.
 CREATE OR REPLACE FUNCTION _slow_quotas() RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT _describe_quota(name) FROM (
-            SELECT name FROM (SELECT name FROM alarm WHERE kind = 'quota' AND nudge = 0 ORDER BY kind, name LIMIT 500) lines
-            WHERE (SELECT began_at FROM wait WHERE (kind, name, turn) = ('quota', lines.name, 'waiting')
-                   ORDER BY position LIMIT 1) < clock_timestamp() - interval '10 minutes'
+            SELECT DISTINCT name FROM (SELECT name, line_share AS whole FROM line_share WHERE kind = 'quota' ORDER BY name LIMIT 500) shares
+            WHERE ((_next_ticket(whole)).ticket).began_at < clock_timestamp() - interval '10 minutes'
             LIMIT 3
         ) slow);
 END $$;

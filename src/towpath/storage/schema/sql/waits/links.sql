@@ -38,6 +38,22 @@ BEGIN
     END IF;
 END $$;
 
+-- Whether _id may be among these jobs, or among those that they wait for. After a hundred it says yes.
+CREATE OR REPLACE FUNCTION _may_lead_to(_ids bigint[], _id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE below (job) AS (
+            SELECT unnest(_ids)
+            UNION
+            SELECT job_id FROM below CROSS JOIN LATERAL (
+                SELECT job_id FROM edge WHERE waiter_id = below.job ORDER BY name, position LIMIT 100
+            ) awaited WHERE _is_unfinished(job)
+        )
+        SELECT count(*) = cardinality(_ids) + 100
+               OR bool_or(job = _id OR EXISTS (SELECT FROM wait WHERE job_id = job AND jobs > 100)) IS TRUE
+        FROM (SELECT job FROM below LIMIT cardinality(_ids) + 100) few);
+END $$;
+
 -- Gives each new job that has dependencies its wait and its edges. Ids up to _old are of jobs that
 -- were there before this call.
 CREATE OR REPLACE FUNCTION _link_dependencies(_jobs json, _ids bigint[], _duplicates int[], _old bigint)
@@ -125,10 +141,18 @@ CREATE OR REPLACE FUNCTION _refuse_held_lanes(_parent bigint, _children bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
     _holder record;
+    -- Many jobs may come after the parent, so they are looked at only if a child's lane has a job in a join.
+    _looks_above boolean := EXISTS (
+        SELECT FROM (SELECT DISTINCT queue, lane FROM job WHERE id = ANY (_children) AND lane IS NOT NULL) lanes
+        CROSS JOIN LATERAL (
+            SELECT id FROM (SELECT id FROM scheduled WHERE (queue, lane) = (lanes.queue, lanes.lane) ORDER BY id OFFSET 0) put_off
+            UNION ALL SELECT id FROM ready WHERE (queue, lane) = (lanes.queue, lanes.lane)
+            UNION ALL SELECT id FROM running WHERE (queue, lane) = (lanes.queue, lanes.lane)
+        ) peer WHERE id <> _parent AND EXISTS (SELECT FROM wait WHERE job_id = peer.id AND kind = 'join'));
 BEGIN
     FOR _holder IN
         SELECT DISTINCT ON (queue, lane) above.id, queue, lane
-        FROM (SELECT _parent AS id UNION ALL SELECT id FROM _waiters_above(_parent) WHERE by_join) above
+        FROM (SELECT _parent AS id UNION ALL SELECT id FROM _waiters_above(_parent) WHERE _looks_above AND by_join) above
         CROSS JOIN LATERAL (SELECT queue, lane FROM job WHERE id = above.id AND strict LIMIT 1) holder
     LOOP
         IF EXISTS (
@@ -167,12 +191,12 @@ BEGIN
     IF _duplicates <> '{}' OR _dependent THEN
         -- One at a time, or two joins could each add half of a cycle, unseen by the other.
         PERFORM pg_advisory_xact_lock(_lock_key('cycles', ''));
-        PERFORM _refuse_cycle(_id);
+        PERFORM _refuse_cycle(_id) WHERE _may_lead_to(_ids, _id);
     END IF;
     PERFORM _refuse_held_lanes(_id, _ids);
     IF _dedup AND EXISTS (
         SELECT FROM unnest(_ids) AS child
-        WHERE CASE WHEN (SELECT dedup_mode FROM job WHERE id = child) = 'debounce' THEN
+        WHERE CASE WHEN (SELECT dedup_mode FROM job WHERE id = child) <> 'debounce' OR _follows(child) IS NULL THEN false ELSE
             _follows(child) IN (SELECT _id UNION ALL SELECT id FROM _waiters_above(_id)) END
     ) THEN
         PERFORM _refuse('input',

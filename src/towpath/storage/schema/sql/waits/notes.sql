@@ -126,7 +126,7 @@ DECLARE
 BEGIN
     WITH oldest AS MATERIALIZED (
         SELECT ctid, id, cardinality(changed) + cardinality(linked) + cardinality(waiters) AS jobs
-        FROM note WHERE id > _floor ORDER BY id LIMIT _limit / 10 FOR UPDATE SKIP LOCKED
+        FROM note WHERE id > _floor ORDER BY id LIMIT _limit / 10 + 1 FOR UPDATE SKIP LOCKED
     ), taken AS (
         DELETE FROM note WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM (SELECT ctid, sum(jobs) OVER (ORDER BY id) - jobs AS before FROM oldest) summed
@@ -138,10 +138,11 @@ BEGIN
     RETURN _taken;
 END $$;
 
--- Does a bounded amount of work. Returns when to call it again, or null if no note is left.
-CREATE OR REPLACE FUNCTION _fold_notes(_floor bigint = 0) RETURNS timestamptz LANGUAGE plpgsql AS $$
+-- Looks at about _limit jobs at most. Returns how many it did, and when to call it again, which is null if
+-- no note is left.
+CREATE OR REPLACE FUNCTION _fold_notes(_floor bigint, _limit int = 5000, OUT jobs int, OUT again_at timestamptz)
+LANGUAGE plpgsql AS $$
 DECLARE
-    _limit constant int := 5000;
     _note note;
     _left note;
     _found int;
@@ -151,7 +152,8 @@ DECLARE
     _deleted bigint[];
 BEGIN
     IF (SELECT id FROM note WHERE id > _floor ORDER BY id LIMIT 1) IS NULL THEN
-        RETURN NULL;
+        jobs := 0;
+        RETURN;
     END IF;
     _note := _take_notes(_floor, _limit);
     _left.linked := ARRAY(SELECT id FROM unnest(_note.linked) AS id WHERE _ending_in_flight(id));
@@ -164,9 +166,11 @@ BEGIN
         CROSS JOIN LATERAL unnest(array_remove(ARRAY['open', 'dlq'], outcome)) AS was
         CROSS JOIN LATERAL (
             SELECT ctid AS edge_row, waiter_id, name, job_id FROM edge
-            WHERE job_id = changed.id AND edge.outcome = was OFFSET 0
+            -- With the order and the limit, no statistics can make it read the whole table for each job.
+            WHERE job_id = changed.id AND edge.outcome = was
+              AND CASE WHEN was = 'open' THEN true ELSE _is_counting(waiter_id, name) END
+            ORDER BY waiter_id LIMIT _limit
         ) link
-        WHERE CASE WHEN was = 'open' THEN true ELSE _is_counting(waiter_id, name) END
         LIMIT _limit
     ), waiters AS MATERIALIZED (
         -- Null for one that has been deleted.
@@ -196,7 +200,8 @@ BEGIN
         VALUES (nextval('tick'), _left.changed, _left.linked, _left.waiters) RETURNING id INTO _left.id;
     END IF;
     -- If the only notes left are about rows that other transactions have locked, pause before the next try.
-    RETURN clock_timestamp() + (
+    jobs := _found + cardinality(_note.waiters);
+    again_at := clock_timestamp() + (
         SELECT CASE WHEN (_note.id IS NULL OR id = _left.id) AND NOT (_found = _limit AND _locked <> '{}')
                     THEN interval '5 ms' ELSE '0' END
         FROM note WHERE id > _floor ORDER BY id LIMIT 1);

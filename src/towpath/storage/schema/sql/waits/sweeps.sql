@@ -261,18 +261,18 @@ CREATE OR REPLACE FUNCTION _follow_up(_limit int = 1000, _floor bigint = 0) RETU
 DECLARE
     _total int := 0;
     _rows int;
-    _again_at timestamptz;
+    _folded record;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RETURN false;  -- a caller's older snapshot would mislead it, so this is left to the workers
     END IF;
     LOOP
         _rows := _sweep(_floor, _limit);
-        _again_at := _fold_notes(_floor);
-        IF _rows = 0 AND (_again_at IS NULL OR _again_at > clock_timestamp()) THEN
+        _folded := _fold_notes(_floor, greatest(_limit, 100));
+        IF _rows = 0 AND (_folded.again_at <= clock_timestamp()) IS NOT TRUE THEN
             RETURN false;
         END IF;
-        _total := _total + _rows + 10;
+        _total := _total + _rows + _folded.jobs + 10;
         IF _total >= _limit THEN
             RETURN true;
         END IF;

@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION _came_at(_wait wait) RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF _wait.kind IN ('quota', 'lease') THEN
-        RETURN CASE WHEN _wait.turn IS DISTINCT FROM 'waiting' THEN _wait.began_at END;
+        RETURN CASE WHEN _is_woken(_wait.turn) THEN _wait.began_at END;
     ELSIF _wait.kind = 'event' THEN
         RETURN (SELECT sent_at FROM event WHERE job_id = _wait.job_id AND name = _wait.name
                 AND (NOT late OR sent_at <= _wait.began_at));
@@ -167,6 +167,7 @@ CREATE OR REPLACE FUNCTION _park(_id bigint, _token bigint) RETURNS timestamptz 
 BEGIN
     -- What only an earlier run asked for may be gone from the code.
     UPDATE wait SET awaited = false WHERE job_id = _id AND awaited AND token <> _token;
+    PERFORM _step_out_of_lines(_id, _token) WHERE FOUND;
     RETURN (SELECT coalesce(min(coalesce(due_at, _never())), '-infinity') FROM wait WHERE job_id = _id AND awaited);
 END $$;
 

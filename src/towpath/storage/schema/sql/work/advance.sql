@@ -192,6 +192,9 @@ CREATE OR REPLACE FUNCTION _has_work(_queues text[], _lookahead float8) RETURNS 
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT id FROM note ORDER BY id LIMIT 1) IS NOT NULL OR EXISTS (
+        SELECT FROM alarm WHERE ring_at <= clock_timestamp() + _seconds(_lookahead) AND (job_id IS NOT NULL OR (
+            lane IS NULL AND (_line_of(kind, name)).priority IS NOT NULL))
+    ) OR EXISTS (
         SELECT FROM unnest(_queues_with_work(_queues, NULL)) AS served
         WHERE (SELECT paused FROM queue WHERE name = served) IS NOT TRUE AND (
             (SELECT true FROM ready WHERE queue = served ORDER BY rank LIMIT 1)

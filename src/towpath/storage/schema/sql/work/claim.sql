@@ -150,7 +150,7 @@ BEGIN
     ), claimed AS (
         SELECT (entry).*, j.retrying, j.lease_duration, j.waited,
                CASE WHEN (j.runs, j.scheduled_for) = (0, j.enqueued_at) AND NOT j.bulky
-                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers, j.hooks_behind) = 0
+                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers, j.hooks_behind, j.on_crash) = 0
                THEN json_build_array(
                    j.id, j.queue, j.type, j.payload::text, date_part('epoch', j.enqueued_at),
                    coalesce(j.max_attempts, 0), j.waited)
@@ -159,7 +159,7 @@ BEGIN
                    date_part('epoch', j.enqueued_at), coalesce(j.max_attempts, 0), j.waited,
                    date_part('epoch', j.scheduled_for), j.attempts, j.deferrals, j.crashes,
                    j.timeout, j.lease_duration, CASE WHEN NOT j.bulky THEN j.cursor::text END,
-                   j.headers::text, j.hooks_behind)
+                   j.headers::text, j.hooks_behind, j.runs, j.on_crash)
                END AS description
         FROM taken CROSS JOIN LATERAL (
             -- A bulky body is fetched by its run, so that the size of a reply is bounded.

@@ -8,6 +8,8 @@ DECLARE
     _now timestamptz := clock_timestamp();
     _ids bigint[];
     _any_failed boolean;
+    _any_awaited boolean;
+    _any_ticket boolean;
 BEGIN
     WITH recorded AS (
         INSERT INTO ended (id, ended_at, token, worker_id, started_at, status, result, reason, cause)
@@ -22,9 +24,15 @@ BEGIN
     )
     SELECT array_agg(id), bool_or(status <> 'completed') INTO _ids, _any_failed FROM recorded;
 
+    SELECT (SELECT true FROM edge WHERE job_id = ANY (_ids) LIMIT 1),
+           (SELECT true FROM wait WHERE job_id = ANY (_ids) AND turn IS NOT NULL LIMIT 1)
+    INTO _any_awaited, _any_ticket;
     -- A caller's older snapshot may not show an edge that is there.
-    IF current_setting('transaction_isolation') <> 'read committed' OR _have_waiters(_ids) THEN
+    IF _any_awaited OR current_setting('transaction_isolation') <> 'read committed' THEN
         INSERT INTO note (id, changed) VALUES (nextval('tick'), _ids);
+    END IF;
+    IF _any_ticket THEN
+        PERFORM _give_up_tickets(_ids);
     END IF;
     IF _any_failed THEN
         PERFORM _follow_failures(_endings);
@@ -37,10 +45,12 @@ DECLARE
     _hooks json;
     _hooked bigint[];
     _parents bigint[];
+    _sleepers bigint[];
 BEGIN
     WITH failed AS MATERIALIZED (
         SELECT ending.id, status, job.* FROM unnest(_endings) ending CROSS JOIN LATERAL (
-            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind FROM job WHERE id = ending.id LIMIT 1
+            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind, sleepers
+            FROM job WHERE id = ending.id LIMIT 1
         ) job WHERE status <> 'completed'
     ), blocked AS (
         INSERT INTO blocker (queue, lane, job_id)
@@ -59,10 +69,13 @@ BEGIN
         ) chosen
     )
     SELECT json_agg(hook) FILTER (WHERE has_hook), array_agg(id) FILTER (WHERE has_hook),
-           array_agg(id) FILTER (WHERE status <> 'dlq' AND _has_children(id))
-    INTO _hooks, _hooked, _parents FROM judged;
+           array_agg(id) FILTER (WHERE status <> 'dlq' AND _has_children(id)), ARRAY(SELECT unnest(sleepers) FROM failed)
+    INTO _hooks, _hooked, _parents, _sleepers FROM judged;
     PERFORM _add_sweeps('cancel_children', _parents);
-    PERFORM _nudge_lines(ARRAY(SELECT id FROM unnest(_endings) WHERE status <> 'completed'));
+    IF _sleepers <> '{}' THEN
+        UPDATE job SET sleepers = NULL WHERE id = ANY (ARRAY(SELECT id FROM unnest(_endings))) AND sleepers IS NOT NULL;
+        PERFORM _wake_sleepers(_sleepers);
+    END IF;
     IF _hooks IS NOT NULL THEN
         -- Not through _enqueue, since no queue's policy may refuse an ending.
         UPDATE job SET hook_id = added.hook_id FROM (

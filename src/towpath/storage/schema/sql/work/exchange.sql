@@ -93,6 +93,7 @@ DECLARE
     _floors jsonb;
     _horizon bigint := 0;
     _note_floor bigint := 0;
+    _alarm_floor timestamptz := '-infinity';
     _fold_at timestamptz;
     _accepted bigint := 0;
     _freed signal[];
@@ -114,6 +115,7 @@ BEGIN
         _floors := _bookmark -> 'floors';
         _horizon := _bookmark -> 'horizon';
         _note_floor := coalesce((_bookmark -> 'note')::bigint, 0);
+        _alarm_floor := _time_floor(_bookmark, 'alarm');
     END IF;
 
     IF _completed IS NOT NULL THEN
@@ -122,7 +124,7 @@ BEGIN
     IF _outcomes IS NOT NULL THEN
         _fates := _finish_runs(_worker, _outcomes);
     END IF;
-    _fold_at := _attend_waits(_note_floor);  -- first, since it makes jobs due
+    _fold_at := _attend_waits(_note_floor, _alarm_floor);  -- first, since it makes jobs due
     _more := (_fold_at <= clock_timestamp()) IS TRUE;
 
     _visited := coalesce(_queues, _queue_names(_few + 1));

@@ -169,7 +169,8 @@ BEGIN
     _passed := _bookmark -> 'horizon';
     _bookmark := _raise_horizon(_bookmark);
     _bookmark := _bookmark || jsonb_build_object(
-        'note', _note_floor((_bookmark -> 'note')::bigint, (_bookmark -> 'horizon')::bigint));
+        'note', _note_floor((_bookmark -> 'note')::bigint, (_bookmark -> 'horizon')::bigint),
+        'alarm', _alarm_floor(_time_floor(_bookmark, 'alarm'), (_bookmark ->> 'horizon_at')::timestamptz));
     RETURN _bookmark || jsonb_build_object('floors', (
         SELECT jsonb_object_agg(key, _raise_floors(
             key, _bookmark -> 'floors' -> key, value, _passed, (_bookmark -> 'horizon')::bigint,

@@ -51,12 +51,15 @@ BEGIN
                    CASE WHEN outcome = 'unhandled' THEN coalesce(job.unhandled_since, _now) END
                        AS unhandled_since,
                    coalesce(job.max_attempts, (SELECT (declared -> job.type ->> 'max_attempts')::int FROM worker
-                                               WHERE id = (stopped.run).worker_id), 3) AS max_attempts
+                                               WHERE id = (stopped.run).worker_id), 3) AS max_attempts,
+                   CASE WHEN is_crash OR outcome = 'timed_out' THEN coalesce(job.on_crash, (
+                       SELECT declared -> job.type ->> 'on_crash' FROM worker WHERE id = (stopped.run).worker_id)) = 'dlq'
+                   END AS must_not_rerun
         ) counted
         CROSS JOIN LATERAL (
             SELECT CASE
                 WHEN job.cancel_requested OR outcome = 'cancelled' THEN 'cancelled'
-                WHEN outcome = 'fatal' OR counted.crashes_alone >= 2 THEN 'dlq'
+                WHEN outcome = 'fatal' OR counted.crashes_alone >= 2 OR must_not_rerun THEN 'dlq'
                 WHEN uses_attempt AND counted.attempts >= counted.max_attempts THEN 'dlq'
                 WHEN CASE WHEN counted.unhandled_since + (due_at - _now) <= _now
                           THEN NOT _is_known(job.queue, job.type) END THEN 'dlq'
@@ -113,6 +116,9 @@ BEGIN
         array_agg(id) FILTER (WHERE recorded_as IN ('released', 'cancelled')))
     FROM unnest(_settled) WHERE (stopped).outcome <> 'parked' AND (SELECT true FROM journal WHERE job_id = id LIMIT 1)
     HAVING count(*) > 0;
+    -- A run that was cut short is about to ask again, and keeps its place.
+    PERFORM _give_up_tickets(array_agg(id)) FROM unnest(_settled)
+    WHERE status IN ('pending', 'retrying') AND (stopped).outcome IN ('failed', 'timed_out', 'deferred') HAVING count(*) > 0;
 END $$;
 
 -- Step 3: put each job where it goes next, and free the slots that are not kept.

@@ -6,7 +6,7 @@ BEGIN
     RETURN QUERY
     SELECT name FROM quota
     WHERE (cool_until IS NOT NULL OR EXISTS (SELECT FROM draw WHERE draw.quota = name))
-      AND EXISTS (SELECT FROM _line('quota', name, NULL) WHERE is_there);
+      AND EXISTS (SELECT FROM _line_order('quota', name, 1));
 END $$;
 
 -- The job that is due soonest of those that are not yet, and whether a rate or a cool-down is running.
@@ -26,7 +26,7 @@ DECLARE
 BEGIN
     DELETE FROM draw WHERE quota = ANY (_quotas);
     UPDATE quota SET cool_until = NULL WHERE name = ANY (_quotas);
-    UPDATE alarm SET ring_at = clock_timestamp() WHERE ring_at IS NOT NULL;
+    UPDATE alarm SET ring_at = clock_timestamp();
     DELETE FROM lease WHERE cooling;
     DELETE FROM rated_start;
     PERFORM _signal(queue, key, 0) FROM lane_state WHERE wake_at IS NOT NULL;
