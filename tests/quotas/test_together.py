@@ -7,9 +7,11 @@ import gc
 import pytest
 
 from towpath import (
+    Dedup,
     InvalidInput,
     NewJob,
     Ordering,
+    Queue,
     Quota,
     QuotaExhausted,
     Rate,
@@ -367,3 +369,93 @@ async def test_cancelling_the_job_that_stays_in_line_for_its_batch_frees_the_oth
     await until(is_handed_back)
     await queue.cancel(second.id)
     await idle(queue)
+
+
+@pytest.mark.parametrize("shape", ["no steps", "under a lease", "under a timeout", "in one step"])
+async def test_many_calls_at_once_get_through_in_a_run_that_cannot_park(queue, shape):
+    quick, calls = Quota("quick", calls=Rate(5, per=0.05)), []
+
+    @queue.register("t", max_attempts=1)
+    async def handler(job):
+        async def one(n):
+            async with job.spend(quick, calls=1):
+                await (call(n) if " step" in shape else job.step(f"call-{n}", call, n))
+
+        async def call(n):
+            await asyncio.sleep(0.005)
+            calls.append(n)
+
+        async def all_of_them():
+            await asyncio.gather(*map(one, range(20)))
+
+        async with job.lease("doc") if shape == "under a lease" else asyncio.timeout(600):
+            await (job.step("all", all_of_them) if shape == "in one step" else all_of_them())
+
+    added = await queue.enqueue("t")
+    await queue.start_worker(polling_interval=3600)
+    assert (await ended(queue, added)).status == "completed"
+    assert sorted(calls) == list(range(20))
+
+
+async def test_a_queue_whose_worker_is_busy_holds_up_another_only_once(queue, url, sql):
+    async def handler(job):
+        async with job.lease("gpu"):
+            pass
+
+    async def long(job):
+        await asyncio.Event().wait()
+
+    queue.register("t", handler)
+    queue.register("long", long)
+    async with queue.lease("gpu"):
+        await queue.enqueue_many(NewJob("t", queue="a", ordering=Ordering(k)) for k in "abcdefgh")
+        await drain(queue)
+        blocker = await queue.enqueue("long", queue="a", priority=9)
+        await queue.start_worker(queues=["a"])
+        await reaches(queue, blocker.id, "processing")
+    async with Queue(url) as other:
+        other.register("t", handler)
+        await other.enqueue_many([NewJob("t", queue="b")] * 20)
+        await other.start_worker(concurrency=5, queues=["b"])
+        await idle(other, "b")
+        assert sql("SELECT stalled ? 'a' FROM towpath.line_state WHERE name = 'gpu'") == [(True,)]
+        await queue.cancel(blocker.id)
+        await idle(queue, "a")
+
+
+@pytest.mark.parametrize("wait", ["event", "sleep"])
+async def test_drain_does_not_spin_on_a_job_behind_a_parked_one(queue, wait):
+    @queue.register("t")
+    async def handler(job):
+        if job.payload == 1:
+            await (job.wait_for("go") if wait == "event" else job.sleep("rest", 30 * 86400))
+
+    for payload in (1, 2):
+        await queue.enqueue("t", payload, dedup=Dedup("k", "debounce", window=0.01))
+        if payload == 1:
+            await queue.run_now((await enqueued(queue))[0].id)
+        await drain(queue, skip_delays=payload == 2)
+    assert (await queue.stats()).completed == (0 if wait == "event" else 2)
+
+
+async def test_a_thread_that_has_paid_for_a_call_is_not_between_steps(queue):
+    calls = []
+
+    @queue.register("t", on_crash="dlq")
+    def handler(job):
+        for n in range(2):
+            with job.spend(HOURLY, tokens=60):
+                calls.append(n)
+
+    added = await queue.enqueue("t")
+    await queue.start_worker()
+    await lined_up(queue, HOURLY.name, 1)
+    await queue.stop_worker(timeout=0)
+    assert ((await ended(queue, added)).status, calls) == ("dlq", [0])
+
+
+@pytest.mark.parametrize(("unit", "limited"), [("query", "queries"), ("search", "searches")])
+async def test_any_plural_is_a_slip(queue, unit, limited):
+    both = Quota("q", requests=Rate(1, 1), **{limited: Rate(1, 1)})
+    with pytest.raises(InvalidInput, match=f"but {limited!r} has"):
+        queue.spend(both, requests=1, **{unit: 1})

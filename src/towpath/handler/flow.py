@@ -45,10 +45,15 @@ class Flow(Conductor):
         if port.has_ended:
             raise LeaseLost(f"This run of job {port.fence.job_id} is over, and holds no lease.")
         if port.interruption:
-            self.stop(RELEASED if Call(None).step else BETWEEN_STEPS)
+            self.stop(self._handing_back())
         if port.closing or self._is_left_behind():
             self.unwinding.add(current_task())
             raise RunOver
+
+    def _handing_back(self) -> Closing:
+        """It is between steps only if the next run would repeat no call that was paid for."""
+        has_paid = any(not grant.is_open for grant in list(self.grants))
+        return RELEASED if has_paid or Call(None).step else BETWEEN_STEPS
 
     async def _block(self, call: Call, line_up: Callable[[Call], None]) -> None:
         await super()._block(call, line_up)
@@ -216,7 +221,7 @@ class Flow(Conductor):
         """Blocks until the step's function may run."""
         await self.until_safe(call)
         if self.port.is_draining and call.step is None:
-            self.stop(BETWEEN_STEPS)
+            self.stop(self._handing_back())
         with self.lock:
             self.check()
             self.running[call] = None

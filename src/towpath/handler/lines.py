@@ -44,6 +44,7 @@ class Place:
     async def wait(self, names: list[str]) -> None:
         """Blocks until the caller should ask again."""
         flow = self._flow
+        flow.refusals += 1
         call = flow.new_call()
         call.lines = tuple((self._kind, name) for name in names)
         call.has_told = self._turn != "waiting"

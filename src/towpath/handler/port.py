@@ -111,6 +111,7 @@ class Watch(Message[Heard]):
     stops_clock: bool  # of its timeout
     eviction: Departure | None  # the one that it has heard of
     is_in_step: bool = False
+    refusals: int = 0  # by lines; each may have set an alarm that the worker has to hear of
 
 
 class Resume(Message[None]):

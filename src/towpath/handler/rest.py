@@ -216,9 +216,8 @@ class Rest:
             self._resume()
             return
         lines = sorted({line for call in self._flow.waits for line in call.lines})
-        watch = Watch(
-            lines, reason, keeps_slot, stops_clock, self._eviction, bool(self._flow.running)
-        )
+        is_in_step, refusals = bool(self._flow.running), self._flow.refusals
+        watch = Watch(lines, reason, keeps_slot, stops_clock, self._eviction, is_in_step, refusals)
         if watch != self._watch:
             self._watch, self._has_slot = watch, keeps_slot
             self._flow.port.send(watch).add_done_callback(lambda sent: self._hear(watch, sent))
@@ -248,7 +247,7 @@ class Rest:
 
 def call_first_in(flow: RunState, line: tuple[str, str]) -> None:
     """A run has one place in a line, which its calls use one after the other."""
-    if call := next((call for call in flow.waits if line in call.lines), None):
+    if call := next((it for it in flow.waits if line in it.lines and not it.is_called), None):
         call.is_called = True
 
 

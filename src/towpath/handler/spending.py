@@ -213,7 +213,8 @@ class RunAccount(Scope):
                 with flow.holding():
                     answer = await result_of(flow.port.send(Spend(request)))
             finally:
-                if answer.left if answer else request.again:
+                # One that has waited may have been let on by another, and so have had no ticket.
+                if (answer and answer.left) or (request.again and not (answer and answer.short)):
                     place.left([each.name for each in request.quotas])
             _check_size(request, answer)
             if answer.fenced:

@@ -23,6 +23,7 @@ class RunState(abc.ABC):
     # Defaults live on the class, since most runs never change them.
     loop: asyncio.AbstractEventLoop | None = None
     tasks: TaskTree | None = None
+    refusals = 0  # how often a quota or a lease has turned it away
     has_ended = False  # the handler has returned or raised
 
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:

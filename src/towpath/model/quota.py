@@ -140,7 +140,8 @@ def _is_slip(unit: str, limited: str) -> bool:
     """A change of case, a plural, or one wrong letter. Short or numbered names differ that little
     on purpose, as rpm and tpm do.
     """
-    one, other = (name.casefold().replace("_", "").removesuffix("s") for name in (unit, limited))
+    names = (name.casefold().replace("_", "") for name in (unit, limited))
+    one, other = (re.sub(r"e?s$|e$", "", re.sub(r"ies$", "y", name)) for name in names)
     if one == other:
         return True
     if max(len(one), len(other)) < 5 or re.sub(r"\d", "", one) == re.sub(r"\d", "", other):

@@ -121,7 +121,10 @@ class _Server:
         self._variables.run(batch_key.set, key)
         line.tell(BEGIN)  # only now, so that starting a child does not count towards a timeout
         call = partial(self._call, function, assignment.is_batch)
-        return self._variables.copy().run(calling.in_middleware, [*map(Hook, hooks)], jobs, call)
+        variables = self._variables.copy()
+        if not assignment.is_batch:
+            variables.run(running_job.set, jobs[0])
+        return variables.run(calling.in_middleware, [*map(Hook, hooks)], jobs, call)
 
     def _load(self, assignment: Assignment) -> Any:
         process = multiprocessing.current_process()
@@ -141,7 +144,6 @@ class _Server:
         if is_batch:
             whole = calling.batch_variables(jobs).run(self._call_whole, jobs, call)
             return [*map(_encoded, calling.share_out(whole, jobs))]
-        running_job.set(jobs[0])
         return [_encoded(self._call_whole(jobs, call))]
 
     def _call_whole(self, jobs: list[Job], call: Callable[[], Any]) -> Ending:

@@ -4,7 +4,7 @@ DROP TYPE IF EXISTS leeway, line_pass CASCADE;
 
 -- What lets the parked jobs of a queue and lane start; _leeway builds it.
 CREATE TYPE leeway AS (
-    is_served boolean,  -- by an online worker
+    is_served boolean,  -- by an online worker, which has not just let a call lapse
     is_paused boolean,
     starts bigint,  -- that the queue's cap, its rate and the lane's rate allow now
     slots int,  -- the lane's free ones; null for jobs with no lane

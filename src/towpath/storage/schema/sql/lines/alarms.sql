@@ -4,7 +4,7 @@
 -- since they may never ask again.
 CREATE OR REPLACE FUNCTION _end_nap(_share line_share) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _leeway leeway := _leeway(_share.queue, _share.lane);
+    _leeway leeway := _leeway(_share);
     _passed int := _share.passed;
     _head bigint;
 BEGIN

@@ -2,14 +2,17 @@
 -- One that does not fit stops the line, so that small requests cannot starve it. But a job that cannot start
 -- must not stop it, or keep room that others could use. Its share sleeps until that job is back.
 
-CREATE OR REPLACE FUNCTION _leeway(_queue text, _lane text) RETURNS leeway LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _leeway(_share line_share) RETURNS leeway LANGUAGE plpgsql AS $$
 DECLARE
+    _queue text := _share.queue;
+    _lane text := _share.lane;
     _leeway leeway;
     _settings queue;
     _lane_limits record;
 BEGIN
     SELECT * INTO _settings FROM queue WHERE name = _queue;
-    _leeway.is_served := EXISTS (SELECT FROM _online_worker WHERE queues IS NULL OR _queue = ANY (queues));
+    _leeway.is_served := EXISTS (SELECT FROM _online_worker WHERE queues IS NULL OR _queue = ANY (queues))
+        AND (((_line_of(_share.kind, _share.name)).stalled ->> _queue)::timestamptz > clock_timestamp()) IS NOT TRUE;
     _leeway.is_paused := _settings.paused IS TRUE;
     _leeway.starts := (_room_under(_settings, NULL, 1000)).room;
     _leeway.weight := 1;
@@ -95,7 +98,7 @@ DECLARE
     _as_it_was line_share := _share;
     _key text := jsonb_build_array(_share.queue, _share.lane);
     _out int := coalesce(_pass.calls -> _key, '0');
-    _leeway leeway := _leeway(_share.queue, _share.lane);
+    _leeway leeway := _leeway(_share);
     _next record;
     _ticket wait;
     _job record;
@@ -181,7 +184,8 @@ BEGIN
     RETURN _pass;
 END $$;
 
--- Gives up the room that was kept for jobs which have not asked in time.
+-- Gives up the room that was kept for jobs which have not asked in time. If no limit held one back, the workers
+-- of its queue are all busy, and that queue's other lanes are passed over too until one of its jobs is back.
 CREATE OR REPLACE FUNCTION _lapse_calls(_line line_state) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _lapsed record;
@@ -197,13 +201,20 @@ BEGIN
                 WHERE (kind, name) = (_line.kind, _line.name) AND turn = 'called' AND call > _line.call_floor
                   AND promised_until <= clock_timestamp()
                 ORDER BY call FOR UPDATE SKIP LOCKED))
-            RETURNING priority, queue, lane, turn
+            RETURNING priority, queue, lane, turn, job_id
         )
-        SELECT priority, queue, lane, count(*) AS jobs FROM lapsed WHERE turn = 'passed' GROUP BY 1, 2, 3
+        SELECT priority, queue, lane, count(*) AS jobs,
+               bool_or((SELECT position FROM scheduled WHERE id = job_id) IS NOT NULL OR state = 'ready') AS holds_slot,
+               bool_or(due_at < clock_timestamp() - interval '1 second') AS was_due
+        FROM lapsed CROSS JOIN LATERAL (SELECT state, due_at FROM _place WHERE id = job_id LIMIT 1) place
+        WHERE turn = 'passed' GROUP BY 1, 2, 3
     LOOP
         _share := _share_of(_line.kind, _line.name, _lapsed.priority, _lapsed.queue, _lapsed.lane);
         _share.passed := _share.passed + _lapsed.jobs;
         PERFORM _store_share(_share);
+        IF _patience(_leeway(_share), _lapsed.holds_slot, 0, 0) >= 2 AND _lapsed.was_due THEN
+            PERFORM _set_stalled(_share, clock_timestamp() + interval '1 minute');
+        END IF;
     END LOOP;
 END $$;
 
@@ -244,7 +255,11 @@ BEGIN
         RETURN;
     END IF;
     _floor := nextval('tick');
-    PERFORM _lapse_calls(_line) WHERE _line.call_floor IS NOT NULL;
+    IF _line.call_floor IS NOT NULL THEN
+        PERFORM _lapse_calls(_line);
+        _as_it_was := _line_of(_kind, _name);
+        _line := _as_it_was;
+    END IF;
     SELECT coalesce(jsonb_object_agg(jsonb_build_array(queue, lane)::text, calls), '{}'), coalesce(sum(calls), 0)
     INTO _pass.calls, _out FROM (SELECT queue, lane, count(*) AS calls FROM _calls_out(_line) GROUP BY 1, 2) shares;
     _pass.budget := _most - _out;

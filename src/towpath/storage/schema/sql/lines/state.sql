@@ -24,6 +24,19 @@ BEGIN
     INSERT INTO line_state SELECT (_line).*;
 END $$;
 
+-- With null, the workers of the share's queue have been seen to take jobs again.
+CREATE OR REPLACE FUNCTION _set_stalled(_share line_share, _until timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _line line_state := _line_of(_share.kind, _share.name);
+BEGIN
+    IF _until IS NOT NULL OR _line.stalled ? _share.queue THEN
+        SELECT jsonb_object_agg(key, value) INTO _line.stalled
+        FROM jsonb_each_text(coalesce(_line.stalled, '{}') || jsonb_build_object(_share.queue, _until))
+        WHERE value::timestamptz > clock_timestamp();
+        PERFORM _store_line(_line);
+    END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION _tier_of(_share line_share) RETURNS line_tier LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _tier line_tier;

@@ -62,6 +62,7 @@ DECLARE
 BEGIN
     IF _ticket.turn = 'passed' THEN
         _share := _share_of(_ticket);
+        PERFORM _set_stalled(_share, NULL);
         _share.passed := greatest(_share.passed - 1, 0);
         _share.nap := NULL;
         IF _share.passed = 0 AND _share.arrival IS NULL AND _share.floors <> '{}' THEN

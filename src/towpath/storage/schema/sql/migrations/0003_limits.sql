@@ -19,6 +19,7 @@ CREATE INDEX wait_with_ticket ON wait (job_id) WHERE turn IS NOT NULL;
 
 -- One line. Like a lane's state, the rows of this table and the next two are replaced, and read newest first.
 CREATE TABLE line_state (
+    stalled     jsonb,  -- by queue: until when its workers count as too busy to answer a call
     version     bigint,
     priority    bigint,  -- no share of a higher priority is awake; null if none is at all
     call_floor  bigint,  -- no call up to this is still out; null if none is at all

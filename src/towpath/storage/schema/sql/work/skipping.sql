@@ -15,6 +15,8 @@ BEGIN
     RETURN json_build_array(
         (SELECT id FROM jobs WHERE due_at > clock_timestamp() AND coalesce(queue = ANY (_queues), true)
            AND (waiting_for IS NULL OR EXISTS (SELECT FROM wait WHERE job_id = id AND awaited AND kind IN ('sleep', 'lease')))
+           AND CASE WHEN (SELECT is_behind FROM scheduled WHERE id = jobs.id)
+                    THEN NOT EXISTS (SELECT FROM job WHERE jobs.id = ANY (sleepers)) ELSE true END
          ORDER BY due_at, id LIMIT 1),
         EXISTS (SELECT FROM rated_start) OR EXISTS (SELECT FROM lease WHERE cooling) OR EXISTS (SELECT FROM _short_quotas()));
 END $$;
