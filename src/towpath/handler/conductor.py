@@ -9,14 +9,15 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from towpath.errors import DatabaseUnavailable
 from towpath.handler import awaiting
 from towpath.handler.calls import Call, current_task, wake
 from towpath.handler.eviction import Eviction
 from towpath.handler.failures import Failures
-from towpath.handler.port import Port
+from towpath.handler.port import Message, Port
 from towpath.handler.rest import Rest
 from towpath.handler.state import Home, RunState
 from towpath.handler.tasks import TaskTree
@@ -27,6 +28,8 @@ from towpath.runtime.clock import monotonic
 from towpath.runtime.platform import running_loop
 from towpath.runtime.threads import Waker, waker_of
 from towpath.storage.calls.journal import Entry, Recorded
+
+T = TypeVar("T")
 
 _QUIET_TURNS = 4  # of the loop with no move; a result crosses a `gather` in two
 _MOST_TURNS = 1000  # for a task that never stops moving
@@ -93,6 +96,16 @@ class Conductor(RunState):
         the caller takes a turn of its own meanwhile, and no later one may be given first.
         """
         return _Holding(self, turn)
+
+    async def reply_to(self, message: Message[T]) -> T:
+        """For a message that many runs send at once. They are woken with one system call."""
+        with self.holding():
+            sent = self.port.send(message)
+            if not is_blocking() and self.loop is not None and running_loop() is self.loop:
+                woken, waker = self.loop.create_future(), self._waker
+                sent.add_done_callback(lambda _: waker.soon(partial(_set_done, woken)))
+                await woken
+            return sent.result() if sent.done() else await result_of(sent)
 
     async def until(self, call: Call, condition: Callable[[], bool]) -> None:
         def gate(call: Call) -> None:
@@ -335,6 +348,11 @@ class Conductor(RunState):
     def _evicting(self) -> Eviction:
         self._eviction = self._eviction or Eviction(self)
         return self._eviction
+
+
+def _set_done(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class _Holding:

@@ -112,7 +112,9 @@ class Flow(Conductor):
             self._evicting().evict_callers()
         if self._rest:
             self._rest.stop()
+        # These refer back to the flow, which would then last until the collector's next full pass.
         self.failures = self._rest = self._eviction = None
+        self.grants = {}
 
     def refuse_unentered(self) -> None:
         if self.unentered and not self.port.closing:

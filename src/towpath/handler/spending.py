@@ -210,8 +210,7 @@ class RunAccount(Scope):
                 request = replace(request, turn=turn)
             answer = None
             try:
-                with flow.holding():
-                    answer = await result_of(flow.port.send(Spend(request)))
+                answer = await flow.reply_to(Spend(request))
             finally:
                 # One that has waited may have been let on by another, and so have had no ticket.
                 if (answer and answer.left) or (request.again and not (answer and answer.short)):

@@ -106,6 +106,9 @@ def amounts(given: Mapping[str, object]) -> Amounts:
     exact: Amounts = {}
     for unit, amount in given.items():
         number = math.nan
+        if type(amount) is int and 0 <= amount <= _LARGEST_AMOUNT:
+            exact[unit] = Decimal(amount)
+            continue
         if isinstance(amount, Real | Decimal) and not isinstance(amount, bool):
             with contextlib.suppress(OverflowError, ValueError):
                 number = float(amount)

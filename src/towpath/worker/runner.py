@@ -116,7 +116,7 @@ class Runner:
         run.started_at = monotonic()
         task = run.task = run.task or asyncio.current_task()
         assert task
-        result = error = None
+        result = error = entered = None
         pid = forks.pid
         try:
             handler = self._handler(run)
@@ -131,7 +131,7 @@ class Runner:
             job = _job(run)
             if not handler.executor:  # its text is no longer needed
                 run.claimed.payload = ""
-            running_job.set(job)
+            entered = running_job.set(job)
             if run.claimed.hooks_behind:
                 hooks_behind.set(run.claimed.hooks_behind)
             cancel.jobs = jobs = [job]
@@ -155,6 +155,9 @@ class Runner:
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
         self._finish_when_stopped(run, result, error)
+        if entered:  # a job refers to its task, and that circle would be left to the collector
+            with contextlib.suppress(ValueError):  # which may be what is closing this coroutine
+                running_job.reset(entered)
 
     def _handler(self, run: Run) -> Handler:
         type = run.claimed.type
