@@ -55,6 +55,8 @@ nav:
       - guides/waiting.md
       - guides/long-work.md
       - guides/quotas.md
+      - guides/following.md
+      - guides/repairing.md
       - guides/scheduling.md
       - guides/testing.md
       - guides/django.md
@@ -67,6 +69,7 @@ nav:
       - guides/observability.md
       - guides/stuck.md
       - guides/on-call.md
+      - guides/personal-data.md
   - Explanation:
       - explanation/designing.md
       - explanation/guarantees.md

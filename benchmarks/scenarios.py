@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks import comparison, everyday, flows, growth, quotas, steady, transactions
+from benchmarks import comparison, everyday, flows, following, growth, quotas, steady, transactions
 from benchmarks.systems import System
 from benchmarks.trial import Bench
 
@@ -360,6 +360,23 @@ QUOTAS = [
     ),
 ]
 
+FOLLOWING = [
+    Scenario(
+        following.following,
+        [
+            Figure("lag_p50", "200 jobs that emit 50 a second: lag, p50 ms", at_most(100)),
+            Figure("lag_p99", "The same, p99 ms"),
+        ],
+    ),
+    Scenario(
+        following.idle_followers,
+        [
+            Figure("one_idle", "One idle follower: work in client and server, ms a second"),
+            Figure("many_idle", "The same for 1,000"),
+        ],
+    ),
+]
+
 EVERYDAY = [
     Scenario(
         transactions.transactions,
@@ -403,6 +420,7 @@ GROUPS = {
     "flows": FLOWS,
     "waiting": WAITING,
     "quotas": QUOTAS,
+    "following": FOLLOWING,
     "everyday": EVERYDAY,
 }
 SCENARIOS = {scenario.name: scenario for group in GROUPS.values() for scenario in group}

@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     from towpath.handler.lease import Lease
     from towpath.handler.spending import Spending
     from towpath.handler.steps import Step
-    from towpath.model.family import Family
+    from towpath.model.family import Family, StepInfo
     from towpath.model.figures import TypeInfo
+    from towpath.model.keys import JobKey
     from towpath.model.options import Dedup, NewJob, Ordering, Rate
     from towpath.model.quota import Quota, QuotaInfo, QuotaLane
     from towpath.model.records import (
@@ -38,9 +39,11 @@ if TYPE_CHECKING:
         LeaseInfo,
         Page,
         QueueInfo,
+        Resealed,
         RunInfo,
         ScheduleInfo,
         Stats,
+        Update,
         WorkerInfo,
     )
     from towpath.tasks.task import BatchTask, DeclaredTask, Task
@@ -49,7 +52,7 @@ else:
     # imports the worker. The modules go from cheap to dear.
     _MODULES = (
         *("errors", "model.options", "model.records", "model.family", "model.quota"),
-        *("model.figures", "handler.lease", "handler.job", "handler.batch"),
+        *("model.keys", "model.figures", "handler.lease", "handler.job", "handler.batch"),
         *("tasks.task", "api.queue", "api.scheduler"),
     )
 
@@ -80,6 +83,7 @@ __all__ = [
     "InvalidInput",
     "Job",
     "JobInfo",
+    "JobKey",
     "JobNotFound",
     "Joined",
     "LaneInfo",
@@ -97,6 +101,7 @@ __all__ = [
     "QuotaInfo",
     "QuotaLane",
     "Rate",
+    "Resealed",
     "RunInfo",
     "ScheduleInfo",
     "Scheduler",
@@ -104,9 +109,11 @@ __all__ = [
     "Spending",
     "Stats",
     "Step",
+    "StepInfo",
     "Task",
     "TowpathError",
     "TypeInfo",
+    "Update",
     "WorkerInfo",
     "WrongStatus",
     "current_batch",

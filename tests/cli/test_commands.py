@@ -59,6 +59,8 @@ def test_bash_completes_commands_and_statuses(offline):
     completer = BashComplete(main, {}, "towpath", "_TOWPATH_COMPLETE")
     assert [item.value for item in completer.get_completions([], "re")] == [
         "replay",
+        "rerun",
+        "reseal",
         "resume",
         "resume-schedule",
     ]

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 from django.db import connection, transaction
+from django.test import AsyncRequestFactory, RequestFactory
 
 from towpath import ChildFailed, InvalidInput, Step
-from towpath.integrations.django import defaults, new_job, using
+from towpath.integrations.django import defaults, follow_response, new_job, using
 from towpath.testing import drain
 
 from tests.integrations.django_project import fixtures
@@ -186,3 +187,18 @@ def test_a_plain_step_of_an_async_handler_gives_its_connection_back(run):
 
     assert run(handler)[1] == 1
     assert used[0].closed
+
+
+@pytest.mark.parametrize("factory", [RequestFactory, AsyncRequestFactory])
+def test_a_view_streams_a_jobs_updates_under_wsgi_and_asgi(tasks, factory):
+    async def read():
+        return [chunk async for chunk in response]
+
+    added = tasks.queue.sync.enqueue("anything")
+    tasks.queue.sync.cancel(added.id)
+    response = follow_response(factory().get("/"), tasks.queue, added.id)
+    assert response.is_async == (factory is AsyncRequestFactory)
+    sent = b"".join(asyncio.run(read()) if response.is_async else response).decode()
+    assert f'id: {added.id}:end\nevent: ended\ndata: {{"value":{{"status":"cancelled"' in sent
+    again = factory().get("/", headers={"Last-Event-ID": f"{added.id}:end"})
+    assert follow_response(again, tasks.queue, added.id).status_code == 204

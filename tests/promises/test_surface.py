@@ -45,7 +45,8 @@ def test_sync_offers_each_operation_with_the_same_types(owner, twin):
         if hasattr(method, "__wrapped__"):  # it has the types of whatever it wraps
             assert inspect.unwrap(method) is inspect.unwrap(operations[name])
         else:
-            assert inspect.signature(method) == inspect.signature(operations[name])
+            twin = str(inspect.signature(operations[name])).replace("AsyncIterator", "Iterator")
+            assert str(inspect.signature(method)) == twin
 
 
 def test_the_reference_names_all_that_is_exported():

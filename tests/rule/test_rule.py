@@ -9,11 +9,14 @@ import os
 import random
 
 import pytest
+from cryptography.fernet import Fernet
 
 from towpath import NewJob, Queue
 
+from tests.repair.test_output import clean
 from tests.rule import oracle
 from tests.rule.shapes import Shapes
+from tests.rule.worker import cipher_in
 from tests.support import until_sync
 
 COUNT = int(os.environ.get("TOWPATH_TEST_HANDLERS", 150))
@@ -29,7 +32,7 @@ class Bench:
     def run(self, shapes, *, kills=0, variant=""):
         """Returns the faults of each shape that has any, by its place."""
         (self._folder / "ledger").unlink(missing_ok=True)
-        with Queue(self._url) as queue:
+        with Queue(self._url, cipher=cipher_in(self._folder)) as queue:
             added = queue.sync.enqueue_many(NewJob("shape", s.tree, max_attempts=8) for s in shapes)
             senders = [
                 NewJob("sender", [each.id, name], delay=delay)
@@ -38,6 +41,7 @@ class Bench:
             ]
             self._work(queue, kills, variant, len(shapes), senders)
             jobs = [queue.sync.get_job(each.id) for each in added]
+            more = {job.id: [*self._repair_faults(queue.sync, job)] for job in jobs}
         lines = {job.id: [] for job in jobs}
         for text in (self._folder / "ledger").read_text().splitlines():
             job_id, *line = json.loads(text)
@@ -50,10 +54,34 @@ class Bench:
             retried=sum(job.status == "completed" and job.last_error is not None for job in jobs),
         )
         judged = (
-            (shape.tree, lines[job.id], oracle.judge(shape.tree, job, lines[job.id]))
+            (shape.tree, lines[job.id], oracle.judge(shape.tree, job, lines[job.id]) + more[job.id])
             for shape, job in zip(shapes, jobs, strict=True)
         )
         return [(faults, tree, lines) for tree, lines, faults in judged if faults]
+
+    def _repair_faults(self, queue, job):
+        """Of its output, its undos, and what a rerun keeps."""
+        steps = [it for it in queue.get_steps(job.id) if it.kind == "step"]
+        stored = [it.name for it in steps if it.status == "ok"]
+        shown = clean(queue.follow(job.id))
+        if len(set(shown)) < len(shown) or {"top", *(f"{it} begins" for it in stored)} - {*shown}:
+            yield f"its output is {shown}"
+        undone = [queue.get_job(it.undo_id).payload for it in steps if it.undo_id]
+        self.counts["undone"] += len(undone)
+        if job.status == "completed" or job.id % 2 == 0:
+            yield from (f"{name} was undone" for name in undone)
+        elif len(set(undone)) < len(undone) or set(stored) - set(undone):
+            yield f"{undone} were undone, of {stored}"
+        if job.status == "completed" and stored:
+            rerun = queue.rerun(job.id, stored[-1])
+            kept = [
+                it for it in queue.get_steps(rerun.id) if it.kind == "step" and it.status == "ok"
+            ]
+            if any(it.name == stored[-1] or it.value != it.name for it in kept):
+                yield f"a rerun from {stored[-1]} keeps {kept}"
+            queue.cancel(rerun.id)
+            if any(it.undo_id for it in queue.get_steps(rerun.id)):
+                yield "a rerun has undone a step that it only kept"
 
     def _work(self, queue, kills, variant, count, senders):
         def start():
@@ -93,13 +121,16 @@ def bench(url, sql, processes, tmp_path):
     return Bench(url, sql, processes, tmp_path)
 
 
-def test_random_handlers_do_what_they_would_with_waits_that_block(bench):
+@pytest.mark.parametrize("is_sealed", [False, True], ids=["clear", "sealed"])
+def test_random_handlers_do_what_they_would_with_waits_that_block(bench, tmp_path, is_sealed):
+    if is_sealed:
+        (tmp_path / "key").write_bytes(Fernet.generate_key())
     for first in range(0, COUNT, ROUND):
         shapes = [Shapes(seed) for seed in range(first, min(first + ROUND, COUNT))]
         for faults, tree, lines in bench.run(shapes, kills=2):
             pytest.fail("\n".join(map(str, [faults, tree, *lines])))
     print(dict(bench.counts))
-    assert all(bench.counts[each] for each in ("completed", "parked", "retried", "kills"))
+    assert all(bench.counts[each] for each in ("completed", "parked", "retried", "kills", "undone"))
 
 
 def fixed(tree, events):

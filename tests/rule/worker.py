@@ -11,7 +11,9 @@ import sys
 import uuid
 from pathlib import Path
 
-from towpath import ChildFailed, Fatal, NewJob, Queue
+from cryptography.fernet import Fernet
+
+from towpath import ChildFailed, Fatal, NewJob, Queue, Step
 from towpath.handler import flow, requests, rest, turns
 from towpath.handler.verdict import PARKED
 
@@ -23,6 +25,10 @@ def note(*fields):
     os.write(ledger, f"{json.dumps(fields)}\n".encode())
     if (lines_left := lines_left - 1) == 0:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def cipher_in(folder):
+    return Fernet((folder / "key").read_bytes()) if (folder / "key").exists() else None
 
 
 def is_first(*what):
@@ -62,6 +68,7 @@ class Real:
 
     async def _work(self, name, inside):
         _, temper, seconds = f"{name} 0".split()[:3]
+        await self._job.emit(f"{name} begins")
         if inside:
             await self._job.wait_for(inside)
         await asyncio.sleep(float(seconds))
@@ -74,7 +81,8 @@ class Real:
         return name
 
     def step(self, name, inside=None):
-        return self._answer(name, self._job.step(name, self._work, name, inside))
+        step = Step(name, undo="undo") if self._job.id % 2 else name
+        return self._answer(name, self._job.step(step, self._work, name, inside))
 
     async def wait_for(self, name, timeout=None):
         await self._answer(name, self._job.wait_for(name, timeout))
@@ -103,6 +111,7 @@ async def handler(job):
     real = Real(job)
     real.note("run")
     try:
+        await job.emit("top")
         return await play(job.payload, real)
     finally:
         real.is_over = True
@@ -144,7 +153,7 @@ def a_failure_not_stored():
     def record(self, record):
         kept = [place for place, write in enumerate(record.writes) if write.status != "failed"]
         writes, values = [record.writes[n] for n in kept], [record.values[n] for n in kept]
-        return real(self, type(record)(record.fence, writes, values, record.waits))
+        return real(self, type(record)(record.fence, writes, values, record.waits, record.output))
 
     real = requests.Requests.record
     requests.Requests.record = record
@@ -162,8 +171,9 @@ if __name__ == "__main__":
     rest.GRACE = 0.3  # for a ticker, which never ends
     if variant:
         globals()[variant]()
-    queue = Queue(url, retry=0.01)
+    queue = Queue(url, retry=0.01, cipher=cipher_in(folder))
     queue.register("shape", handler)
     queue.register("child", child)
+    queue.register("undo", lambda job: None)
     queue.register("sender", sender)
     asyncio.run(queue.run_worker(concurrency=30, recovery_interval=0.1, polling_interval=0.2))

@@ -11,10 +11,12 @@ from typing import Any
 from towpath.admin import relatives
 from towpath.admin.actions import Outcome
 from towpath.api.core import core_of
+from towpath.api.following import Follower
 from towpath.api.queue import Queue
 from towpath.errors import JobNotFound, WrongStatus, no_such_job
 from towpath.model import checks, filters, words
-from towpath.model.records import STATUSES, JobInfo, Page
+from towpath.model.keys import JobRef
+from towpath.model.records import STATUSES, JobInfo, Page, Update
 from towpath.storage import selection
 from towpath.storage.calls import read, waits
 from towpath.storage.calls.manage import Action as Verb
@@ -65,6 +67,20 @@ class Jobs:
         self._core = core_of(queue)
 
     # Looking
+
+    async def id_of(self, job: JobRef) -> int:
+        return await self._core.id_of(job)
+
+    async def latest_output(self, id: int, most: int = 20) -> list[Update]:
+        last = await self._core.call(read.last_output(id))
+        if last is None:
+            return []
+        follower, updates = Follower(self._core, id, max(last - most, 0)), []
+        while page := [it for it in await follower.read(0) if it.kind in ("output", "restarted")]:
+            updates += page
+            if page[-1].number >= last:
+                break
+        return updates
 
     async def briefly(self, ids: Sequence[int]) -> list[JobInfo]:
         """Without their documents, which may be large."""
@@ -154,6 +170,18 @@ class Jobs:
                 raise HasChanged(found[0])
             return Outcome(f"Job {id} was purged already.")
         return Outcome(f"Job {id} is purged.")
+
+    async def rerun(self, id: int, from_step: str | None) -> Outcome:
+        added = await self._queue.rerun(id, from_step)
+        result = {"id": added.id, "created": added.created}
+        if not added.created:
+            stands = f"Job {added.id} is unfinished, and stands in for a rerun. Nothing was added."
+            return Outcome(stands, result, refused=True)
+        return Outcome(f"Job {id} is rerun as job {added.id}.", result)
+
+    async def erase(self, id: int) -> Outcome:
+        await self.one(id)
+        return Outcome((await self.change(Selection("erase", {}, [id], None))).sentences())
 
     async def update(self, id: int, changes: dict[str, Any], shown: Shown | None = None) -> Outcome:
         job = await self.one(id)

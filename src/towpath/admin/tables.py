@@ -9,7 +9,7 @@ from towpath.admin.cells import Button, Count, Link, Text
 from towpath.model import words
 
 if TYPE_CHECKING:
-    from towpath.model.family import StepInfo
+    from towpath.model.family import StepRow
     from towpath.model.records import DlqGroup, JobInfo, Message
 
 Row = TypeVar("Row")
@@ -137,11 +137,15 @@ DLQ_GROUPS: Table[_GroupRow] = Table(
 )
 
 
-def _state(step: "StepInfo") -> str:
+def _state(step: "StepRow") -> str:
     if step.kind in ("join", "after"):
         said = f"{step.completed:,} of {words.counted(step.jobs, 'job')} completed"
         failed = step.dlq + step.cancelled
         return f"{said}, {failed:,} did not" if failed else said
+    if step.undo_id:
+        return f"undone by job {step.undo_id}"
+    if step.kind == "step" and step.status in ("open", "unknown"):
+        return "begun" if step.status == "open" else "cut off, with an unknown effect"
     if step.status in ("failed", "cancelled", "timed_out"):
         return step.status.replace("_", " ")
     if step.kind == "event":
@@ -151,7 +155,7 @@ def _state(step: "StepInfo") -> str:
     return "stored" if step.kind == "step" else "in line"
 
 
-STEPS: "Table[StepInfo]" = Table(
+STEPS: "Table[StepRow]" = Table(
     "step",
     lambda step: [step.kind, step.name],
     [

@@ -4,12 +4,13 @@ Each method checks its arguments and makes a call or two. The work is done in th
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, tzinfo
 from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from towpath.api.core import Core, HasCore
+from towpath.api.following import Follower
 from towpath.diagnosis.doctor import findings
 from towpath.diagnosis.explain import sentence
 from towpath.errors import InvalidInput, WrongStatus, no_such_job
@@ -22,9 +23,10 @@ from towpath.handler.verdict import RetryOn, check_retry_on
 from towpath.model import checks, filters
 from towpath.model.backoff import Retry, check_retry, default_backoff
 from towpath.model.checks import Duration
-from towpath.model.family import Family
+from towpath.model.family import Family, StepInfo
 from towpath.model.figures import TypeInfo
 from towpath.model.filters import DlqFilter, JobFilter, Narrowing
+from towpath.model.keys import JobRef
 from towpath.model.options import (
     UNSET,
     JobOptions,
@@ -45,16 +47,19 @@ from towpath.model.records import (
     LeaseInfo,
     Page,
     QueueInfo,
+    Resealed,
     RunInfo,
     ScheduleInfo,
     Stats,
     Status,
+    Update,
     WorkerInfo,
 )
 from towpath.model.recurrence import CatchUp, Recurrence
+from towpath.model.sealed import Cipher
 from towpath.runtime.blocking import SyncBase, blocking, must_await, run_blocking
 from towpath.runtime.reporting import log
-from towpath.storage import selection
+from towpath.storage import resealing, selection
 from towpath.storage.calls import diagnose, manage, quotas, read, schedules, types, waits
 from towpath.storage.calls.manage import Action, Changes
 from towpath.storage.locate.settings import Address, Settings
@@ -103,6 +108,8 @@ class Queue(HasCore):
         password: A function that is called for each new connection, for tokens that expire.
         imports: Modules that workers, schedulers and child processes import, and producers do not.
         on_failure: The default for that job option, below a task's own: a type's name, or a task.
+        cipher: Seals payloads, results and all other text of the application's that is stored. It
+            has `encrypt(bytes)` and `decrypt(bytes)`, as the `cryptography` package's Fernet does.
     """
 
     def __init__(
@@ -119,6 +126,7 @@ class Queue(HasCore):
         password: Callable[[], str] | None = None,
         imports: Sequence[str] = (),
         on_failure: str | Task[..., Any] | None = None,
+        cipher: Cipher | None = None,
     ) -> None:
         address = Address(database_url)
         del database_url  # an error tracker would report it with any error below
@@ -128,6 +136,9 @@ class Queue(HasCore):
             raise InvalidInput(
                 "password must be a function that returns one. Put a fixed password in the URL."
             )
+        if cipher is not None and not all(hasattr(cipher, it) for it in ("encrypt", "decrypt")):
+            del cipher  # it may be a key
+            raise InvalidInput("cipher must have encrypt and decrypt, as Fernet(key) does.")
         policy = Policy(
             retry=default_backoff if retry is None else retry,
             retention=None if retention is None else checks.duration("retention", retention),
@@ -141,6 +152,7 @@ class Queue(HasCore):
             pool_size=checks.integer("pool_size", pool_size, 1),
             timeout=checks.positive_duration("database_timeout", database_timeout),
             password=password,
+            cipher=cipher,
         )
         self._core = Core(settings, policy, imports)
         if on_failure is not None:
@@ -383,7 +395,7 @@ class Queue(HasCore):
 
     @must_await
     async def send_event(
-        self, job_id: int, name: str, value: Any = None, *, connection: object = None
+        self, job_id: JobRef, name: str, value: Any = None, *, connection: object = None
     ) -> bool:
         """Gives a JSON value to the job's `wait_for(name)`, now or when it asks.
 
@@ -392,6 +404,7 @@ class Queue(HasCore):
         """
         core = self._core
         connection = await core.joined(connection)
+        job_id = await core.id_of(job_id, connection)
         is_first = await core.call(waits.send_event(job_id, name, value), connection)
         if core.after_work_added:
             await core.after_work_added([job_id], connection)
@@ -436,26 +449,43 @@ class Queue(HasCore):
 
     # One job
 
-    async def get_job(self, job_id: int) -> JobInfo | None:
-        """The job as it is now, or None if there is none with this id."""
+    async def get_job(self, job_id: JobRef) -> JobInfo | None:
+        """The job as it is now, or None if there is none with this id or key."""
         connection = await self._core.application_transaction()  # which may have enqueued it
-        return await self._core.call(read.get_job(job_id), connection)
+        id = await self._core.find(job_id, connection)
+        return None if id is None else await self._core.call(read.get_job(id), connection)
 
-    async def history(self, job_id: int) -> list[RunInfo]:
+    async def history(self, job_id: JobRef) -> list[RunInfo]:
         """The job's runs, oldest first."""
-        return await self._core.call(read.history(job_id))
+        return await self._core.call(read.history(await self._core.id_of(job_id)))
 
-    async def explain(self, job_id: int) -> str:
+    async def explain(self, job_id: JobRef) -> str:
         """Says in a sentence why the job is not running, or else what has become of it."""
-        return sentence(await self._core.call(diagnose.job_facts(job_id)))
+        return sentence(await self._core.call(diagnose.job_facts(await self._core.id_of(job_id))))
 
-    async def get_family(self, job_id: int) -> Family:
+    async def get_family(self, job_id: JobRef) -> Family:
         """Counts the job and its descendants by status. It reads each of them."""
-        return await self._core.call(waits.get_family(job_id))
+        return await self._core.call(waits.get_family(await self._core.id_of(job_id)))
 
-    async def wait(self, job_id: int, timeout: Duration | None = 10) -> JobInfo:
+    async def get_steps(self, job_id: JobRef) -> list[StepInfo]:
+        """The job's steps and waits, oldest first, with their values."""
+        return await self._core.call(waits.get_whole_steps(await self._core.id_of(job_id)))
+
+    async def follow(self, job_id: JobRef, after: int = 0) -> AsyncIterator[Update]:
+        """What the job has emitted past the number `after`, then what comes, and last its ending.
+
+        It has no gap and no repeat, and waits outages out. A "restarted" update makes the earlier
+        output of its `step` void.
+        """
+        follower = Follower(self._core, job_id, after)
+        while not follower.has_ended:
+            for update in await follower.read():
+                yield update
+
+    async def wait(self, job_id: JobRef, timeout: Duration | None = 10) -> JobInfo:
         """The job once it has ended, in whichever way, or else TimeoutError."""
         limit = float("inf") if timeout is None else checks.duration("timeout", timeout)
+        job_id = await self._core.id_of(job_id)
         if timeout is None and jobs_in():  # which would otherwise hang in silence
             with contextlib.suppress(TimeoutError):
                 return await self.wait(job_id)
@@ -477,12 +507,14 @@ class Queue(HasCore):
         return job
 
     @must_await
-    async def cancel(self, job_id: int, *, connection: object = None) -> bool:
+    async def cancel(self, job_id: JobRef, *, connection: object = None) -> bool:
         """Ends a waiting job, or interrupts a running one. Returns False if it had ended.
 
         With `connection` this happens when that transaction commits. Until then the job may start.
         """
-        if (connection := await self._core.joined(connection)) is None:
+        connection = await self._core.joined(connection)
+        job_id = await self._core.id_of(job_id, connection)
+        if connection is None:
             return await self._core.call(manage.on_job("cancel", job_id))
         unfinished = await self._core.call(manage.cancel_at_commit(job_id), connection)
         if unfinished is None:
@@ -490,27 +522,40 @@ class Queue(HasCore):
         return unfinished
 
     @must_await
-    async def run_now(self, job_id: int) -> None:
+    async def run_now(self, job_id: JobRef) -> None:
         """Makes a delayed, deferred or retrying job due. Its lane and the caps still bind it."""
-        await self._core.call(manage.on_job("run_now", job_id))
+        await self._core.call(manage.on_job("run_now", await self._core.id_of(job_id)))
 
     @must_await
-    async def replay(self, job_id: int) -> None:
+    async def replay(self, job_id: JobRef) -> None:
         """Puts a job from the DLQ at the back of its lane, with its history and new attempts."""
-        await self._core.call(manage.on_job("replay", job_id))
+        await self._core.call(manage.on_job("replay", await self._core.id_of(job_id)))
 
     @must_await
-    async def purge(self, job_id: int) -> None:
+    async def rerun(self, job_id: JobRef, from_step: str | None = None) -> Enqueued:
+        """Enqueues an ended job again, as a new job with the same payload and options.
+
+        It keeps the answers that came before the step or wait `from_step`, but none from the
+        earliest undone step on. With no `from_step` it keeps none.
+        """
+        core = self._core
+        [added] = await core.call(manage.rerun(await core.id_of(job_id), from_step))
+        if core.after_work_added:
+            await core.after_work_added([added.id], await core.joined(None))
+        return added
+
+    @must_await
+    async def purge(self, job_id: JobRef) -> None:
         """Deletes a job that is not processing, and its history."""
-        await self._core.call(manage.on_job("purge", job_id))
+        await self._core.call(manage.on_job("purge", await self._core.id_of(job_id)))
 
     @must_await
-    async def update(self, job_id: int, **changes: Unpack[JobChanges]) -> None:
+    async def update(self, job_id: JobRef, **changes: Unpack[JobChanges]) -> None:
         """Changes a job that is pending, retrying or in the DLQ. It keeps its id, its history and
         its place in its lane. In another queue it joins the back of the lane with the same key.
         """
         updatable = selection.STATUSES["update"]
-        stored = selection.stored_changes(changes)
+        stored, job_id = selection.stored_changes(changes), await self._core.id_of(job_id)
         if not await selection.change_one(self._core, "update", job_id, updatable, changes=stored):
             found = await self._core.call(read.get_briefly([job_id]))
             if not found:
@@ -600,6 +645,13 @@ class Queue(HasCore):
     async def purge_all(self, **only: Unpack[DlqFilter]) -> int:
         """Deletes the jobs that `get_dlq` lists for this filter. Returns how many."""
         return await self._change("purge", only)
+
+    @must_await
+    async def erase(self, **only: Unpack[JobFilter]) -> int:
+        """Cancels and deletes the jobs that match, with their descendants, reruns, undos, hooks and
+        keys, and starts no hook or undo. Returns how many are gone. An empty filter is refused.
+        """
+        return await self._change("erase", only)
 
     async def _change(
         self, action: Action, given: Mapping[str, Any], changes: Changes | None = None
@@ -720,6 +772,11 @@ class Queue(HasCore):
         """Every quota that is set, or was spent lately, by name, with its use and its line."""
         return await self._core.call(quotas.get_quotas(limit, after))
 
+    @must_await
+    async def reseal(self) -> Resealed:
+        """Rewrites all that is stored under the cipher's newest key, beside running workers."""
+        return await resealing.reseal(self._core)
+
     async def check(self) -> list[str]:
         """Verifies the stored invariants, and describes each breach. It reads every job."""
         return await self._core.call(read.check())
@@ -818,7 +875,10 @@ class SyncQueue(SyncBase[Queue]):
     history = blocking(Queue.history)
     explain = blocking(Queue.explain)
     get_family = blocking(Queue.get_family)
+    get_steps = blocking(Queue.get_steps)
     wait = blocking(Queue.wait)
+    rerun = blocking(Queue.rerun)
+    erase = blocking(Queue.erase)
     cancel = blocking(Queue.cancel)
     run_now = blocking(Queue.run_now)
     replay = blocking(Queue.replay)
@@ -844,6 +904,7 @@ class SyncQueue(SyncBase[Queue]):
     get_workers = blocking(Queue.get_workers)
     get_leases = blocking(Queue.get_leases)
     get_quotas = blocking(Queue.get_quotas)
+    reseal = blocking(Queue.reseal)
     check = blocking(Queue.check)
     doctor = blocking(Queue.doctor)
     set_queue = blocking(Queue.set_queue)
@@ -851,6 +912,12 @@ class SyncQueue(SyncBase[Queue]):
     set_quota = blocking(Queue.set_quota)
     pause = blocking(Queue.pause)
     resume = blocking(Queue.resume)
+
+    def follow(self, job_id: JobRef, after: int = 0) -> Iterator[Update]:
+        """What the job has emitted past the number `after`, what comes, and last its ending."""
+        follower = Follower(self._owner._core, job_id, after)
+        while not follower.has_ended:
+            yield from run_blocking(follower.read())
 
     def lease(self, name: str, *, limit: int = 1, ttl: Duration | None = None) -> Lease:
         """A named lease outside a job, to enter with `with`."""

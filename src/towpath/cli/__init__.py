@@ -28,9 +28,11 @@ main.add_to_section(
     changes.update,
     changes.run_now,
     changes.replay,
+    changes.rerun,
     changes.purge,
+    changes.erase,
     family.send_event,
 )
 for action in ACTIONS:
     main.add_to_section(action.section, generic.action_command(action))
-main.add_to_section("Set up", setup.migrate, setup.completion)
+main.add_to_section("Set up", setup.migrate, setup.reseal, setup.completion)

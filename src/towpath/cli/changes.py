@@ -12,7 +12,7 @@ from towpath.cli import output
 from towpath.cli.command import Command
 from towpath.cli.database import Callback, with_operator
 from towpath.cli.filters import explain_no_match, filter_options, status_option, take_filter
-from towpath.cli.values import AHEAD, JOB_ID, given
+from towpath.cli.values import AHEAD, JOB, given
 from towpath.errors import JobNotFound, WrongStatus
 from towpath.model import words
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from towpath.admin.jobs import Selection, Tally, Verb
     from towpath.admin.operator import Operator
     from towpath.model.filters import JobFilter
+    from towpath.model.keys import JobRef
 
 _PREVIEWED = 10
 
@@ -29,7 +30,7 @@ OnOne = Callable[[int], Coroutine[Any, Any, Outcome]]
 
 
 def _selection_options(command: Callback) -> Callback:
-    ids = click.argument("ids", metavar="[ID]...", type=JOB_ID, nargs=-1)
+    ids = click.argument("ids", metavar="[ID]...", type=JOB, nargs=-1)
     dry_run = click.option("--dry-run", is_flag=True, help="Only say which jobs it would take.")
     yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
     return ids(filter_options(dry_run(yes(output.json_option(command)))))
@@ -98,21 +99,46 @@ def purge(op: "Operator", /, **options: Any) -> None:
     _change(op, "purge", op.jobs.purge, options)
 
 
+@click.command(cls=Command)
+@with_operator()
+@_selection_options
+@status_option
+def erase(op: "Operator", /, **options: Any) -> None:
+    """Cancel and delete jobs, with all that came of them.
+
+    That is their descendants, reruns, undos, hooks and dedup keys. No hook or undo starts.
+    """
+    _change(op, "erase", op.jobs.erase, options)
+
+
+@click.command(cls=Command)
+@with_operator()
+@click.argument("job", metavar="ID", type=JOB)
+@click.option(
+    "--from", "from_step", metavar="STEP", help="Keep what came before this step or wait."
+)
+@output.json_option
+def rerun(op: "Operator", job: "JobRef", from_step: str | None, as_json: bool) -> None:
+    """Run an ended job again, as a new job."""
+    output.outcome(as_json, op.run(op.jobs.rerun(op.run(op.jobs.id_of(job)), from_step)))
+
+
 @click.command("run-now", cls=Command)
 @with_operator()
-@click.argument("ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
+@click.argument("ids", metavar="ID...", type=JOB, nargs=-1, required=True)
 @output.json_option
-def run_now(op: "Operator", ids: tuple[int, ...], as_json: bool) -> None:
+def run_now(op: "Operator", ids: "tuple[JobRef, ...]", as_json: bool) -> None:
     """Make delayed, deferred or retrying jobs due."""
     _on_each(op, ids, as_json, op.jobs.run_now)
 
 
-def _on_each(op: "Operator", ids: tuple[int, ...], as_json: bool, act: OnOne) -> None:
+def _on_each(op: "Operator", ids: "tuple[JobRef, ...]", as_json: bool, act: OnOne) -> None:
     """A job that is refused does not hold up the rest."""
     done: list[int] = []
     refused: list[dict[str, object]] = []
     for id in dict.fromkeys(ids):
         try:
+            id = op.run(op.jobs.id_of(id))
             outcome = op.run(act(id))
         except (JobNotFound, WrongStatus) as error:
             refused.append({"id": id, "error": str(error)})
@@ -169,6 +195,8 @@ def _change_matches(
         selected = op.run(op.jobs.select(action, only))
     in_dlq = " in the DLQ" if action in ("replay", "purge") else ""
     jobs = words.counted(len(selected.ids), "job") + in_dlq
+    if action == "erase" and selected.ids:
+        jobs += ", with any descendants, reruns, undos and hooks"
     if dry_run:
         output.report(as_json, {"count": len(selected.ids)}, f"This would {action} {jobs}.")
         if not as_json:

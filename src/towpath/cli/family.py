@@ -8,24 +8,25 @@ from towpath.admin.tables import STEPS
 from towpath.cli import output, text
 from towpath.cli.command import Command
 from towpath.cli.database import with_operator
-from towpath.cli.values import JOB_ID
+from towpath.cli.values import JOB
 from towpath.model import words
 
 if TYPE_CHECKING:
     from towpath.admin.operator import Operator
     from towpath.admin.relatives import Progress, Relatives
     from towpath.model.figures import Branch
+    from towpath.model.keys import JobRef
 
 _BAR = 30
 
 
 @click.command("send-event", cls=Command)
 @with_operator()
-@click.argument("job_id", metavar="ID", type=JOB_ID)
+@click.argument("job", metavar="ID", type=JOB)
 @click.argument("name")
 @click.argument("value", required=False)
 @output.json_option
-def send_event(op: "Operator", job_id: int, name: str, value: str | None, as_json: bool) -> None:
+def send_event(op: "Operator", job: "JobRef", name: str, value: str | None, as_json: bool) -> None:
     """Answer a job's wait_for(NAME).
 
     VALUE is JSON. An event that comes early is kept, and the first of a name wins.
@@ -33,6 +34,7 @@ def send_event(op: "Operator", job_id: int, name: str, value: str | None, as_jso
     from towpath.cli import payloads
 
     document = None if value is None else payloads.from_argument(value)
+    job_id = op.run(op.jobs.id_of(job))
     output.outcome(as_json, op.run(op.jobs.send_event(job_id, name, document)))
 
 

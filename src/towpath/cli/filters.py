@@ -28,6 +28,13 @@ _OPTIONS = [
         multiple=True,
         help="With this in the payload, as in order_id=1234 or user.name=Ada. Repeat it for more.",
     ),
+    click.option(
+        "--header",
+        "headers",
+        metavar="NAME=VALUE",
+        multiple=True,
+        help="With this header, as in customer=7. Repeat it for more.",
+    ),
     click.option("--error", help="In the DLQ with this exception's name, or this first line."),
     click.option("--parent", type=JOB_ID, metavar="ID", help="Only the children of this job."),
     click.option("--worker", type=int, metavar="ID", help="Only those that it runs or has run."),
@@ -47,9 +54,10 @@ def take_filter(options: dict[str, Any]) -> "JobFilter":
     """Removes the filter's flags from `options`, and returns those that were given."""
     from towpath.model import filters
 
-    pairs = options.pop("payload")
+    pairs, headers = options.pop("payload"), options.pop("headers")
     only: Any = {name: options.pop(name, None) for name in filters.FIELDS}
     only["payload"] = filters.read_fields(pairs) if pairs else None
+    only["headers"] = filters.read_headers(headers) if headers else None
     only = {name: value for name, value in only.items() if value is not None}
     filters.stored(only)
     checked: JobFilter = only

@@ -1,5 +1,6 @@
 """Looking at jobs."""
 
+import json
 from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,13 @@ from towpath.cli.command import Command
 from towpath.cli.database import with_operator
 from towpath.cli.filters import explain_no_match, filter_options, status_option, take_filter
 from towpath.cli.paging import Listing, paging_options
-from towpath.cli.values import JOB_ID
+from towpath.cli.values import JOB
 from towpath.model import words
 
 if TYPE_CHECKING:
     from towpath.admin.operator import Operator
-    from towpath.model.records import JobInfo, RunInfo
+    from towpath.model.keys import JobRef
+    from towpath.model.records import JobInfo, RunInfo, Update
 
 _LONGEST_DOCUMENT = 2000
 
@@ -69,23 +71,59 @@ def count(op: "Operator", /, as_json: bool, **options: Any) -> None:
 
 @click.command(cls=Command)
 @with_operator()
-@click.argument("job_id", metavar="ID", type=JOB_ID)
+@click.argument("named", metavar="ID", type=JOB)
+@click.option("-f", "--follow", is_flag=True, help="Print its output as it comes, until it ends.")
 @output.json_option
-def job(op: "Operator", job_id: int, as_json: bool) -> None:
-    """Show a job, its runs, steps and family, and why it waits."""
+def job(op: "Operator", named: "JobRef", follow: bool, as_json: bool) -> None:
+    """Show a job, its runs, steps, output and family, and why it waits.
+
+    Here and in the commands that change jobs, ID may be a dedup key: TYPE=KEY or TYPE@QUEUE=KEY.
+    """
+    job_id = op.run(op.jobs.id_of(named))
+    if follow:
+        _follow(op, job_id, as_json)
+        return
     found = op.run(op.jobs.whole(job_id))
     history, explanation = op.queue.sync.history(job_id), op.queue.sync.explain(job_id)
-    relatives = op.run(op.jobs.relatives(job_id))
+    relatives, emitted = op.run(op.jobs.relatives(job_id)), op.run(op.jobs.latest_output(job_id))
     if as_json:
         extras = {"explanation": explanation, "history": history, **family.as_json(relatives)}
-        output.print_json(
-            {field.name: getattr(found, field.name) for field in fields(found)} | extras
-        )
+        shown = {field.name: getattr(found, field.name) for field in fields(found)}
+        output.print_json(shown | extras | {"output": emitted})
         return
     _print_job(found, explanation)
     family.show(relatives)
+    if emitted:
+        earlier = emitted[0].number - 1
+        click.echo(
+            f"\nOutput, after {earlier:,} more that --follow shows:" if earlier else "\nOutput:"
+        )
+        for update in emitted:
+            _print_update(update)
     if history:
         _print_history(history)
+
+
+def _follow(op: "Operator", job_id: int, as_json: bool) -> None:
+    import msgspec
+
+    for update in op.queue.sync.follow(job_id):
+        if as_json:
+            click.echo(json.dumps(msgspec.to_builtins(update)))
+        else:
+            _print_update(update)
+
+
+def _print_update(update: "Update") -> None:
+    if update.kind == "ended":
+        error = update.value.status != "completed" and update.value.last_error
+        said = f"ended: {update.value.status}" + (f". {text.shorten(error, 200)}" if error else "")
+    elif update.kind == "restarted":
+        said = "restarted: its earlier output is void"
+    else:
+        said = text.document(update.value) or "null"
+    source = "progress" if update.kind == "progress" else update.step
+    output.say(f"{update.number:>5}  {f'[{source}] ' if source else ''}{said}")
 
 
 def _print_job(job: "JobInfo", explanation: str) -> None:
@@ -104,6 +142,9 @@ def _print_job(job: "JobInfo", explanation: str) -> None:
             ("why", None if job.ended_at else explanation),
             ("waits for", job.waiting_for),
             ("parent", job.parent_id),
+            ("undo of", job.undo_of),
+            ("rerun of", job.rerun_of),
+            ("rerun as", job.rerun_as),
             ("spent", words.spend(job.spent) or None),
             ("lane", job.lane),
             ("dedup", job.dedup),

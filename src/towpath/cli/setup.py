@@ -41,6 +41,22 @@ def migrate(op: "Operator", sql: bool, from_version: int | None, as_json: bool) 
 
 @click.command(cls=Command)
 @with_operator()
+@output.json_option
+def reseal(op: "Operator", as_json: bool) -> None:
+    """Rewrite all that is stored under the newest key.
+
+    It takes the cipher from --app, and fails if anything could not be opened.
+    """
+    counts = op.queue.sync.reseal()
+    rest = f"{counts.unopened:,} could not be opened: a key is missing from the cipher."
+    said = f"Resealed {counts.resealed:,}. {rest if counts.unopened else 'Older keys can go.'}"
+    output.report(as_json, counts, said)
+    if counts.unopened:
+        raise click.exceptions.Exit(1)
+
+
+@click.command(cls=Command)
+@with_operator()
 @click.option(
     "--check/--no-check",
     default=True,

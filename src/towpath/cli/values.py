@@ -1,17 +1,35 @@
 """Reading the values of options. Their ranges are checked by the queue, as for any caller."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+import towpath
 from towpath.admin import params
 from towpath.admin.params import Kind
+
+if TYPE_CHECKING:
+    from towpath.model.keys import JobRef
 
 _IDS = click.IntRange(-(2**63) + 1, 2**63 - 1)
 _IDS.name = "job id"
 JOB_ID = click.types.FuncParamType(_IDS.__call__)  # a range itself would print its bounds in --help
 JOB_ID.name = _IDS.name
+
+
+def _job(text: str) -> "JobRef":
+    """An id, or a dedup key as TYPE=KEY or TYPE@QUEUE=KEY."""
+    named, equals, key = text.partition("=")
+    if not equals:
+        id: int = _IDS(text)
+        return id
+    type, _, queue = named.partition("@")
+    return towpath.JobKey(type, key, queue=queue or "default")
+
+
+JOB = click.types.FuncParamType(_job)
+JOB.name = _IDS.name
 
 
 def _header(text: str) -> tuple[str, str]:

@@ -31,6 +31,8 @@ def read(given: Mapping[str, str], now: datetime) -> dict[str, Any]:
             only[name] = moment(name.capitalize(), text, now)
         elif name == "payload":
             only[name] = filters.read_fields([text])
+        elif name == "headers":
+            only[name] = filters.read_headers([text])
     return only
 
 

@@ -22,7 +22,8 @@ from towpath.handler.rest import Rest
 from towpath.handler.state import Home, RunState
 from towpath.handler.tasks import TaskTree
 from towpath.handler.turns import Turns
-from towpath.handler.verdict import RELEASED, Closing
+from towpath.handler.verdict import RELEASED, UNOPENED, Closing
+from towpath.model import sealed
 from towpath.runtime.blocking import is_blocking, promise, result_of
 from towpath.runtime.clock import monotonic
 from towpath.runtime.platform import running_loop
@@ -339,7 +340,12 @@ class Conductor(RunState):
                 is_own = isinstance(error, Exception) and not is_outage
                 self.close(Closing("failed", error=error) if is_own else RELEASED)  # type: ignore[arg-type]
                 return
-            for entry in self.journal.receive(sent.result()):
+            values = reply if isinstance(reply, list) else [it.value for it in reply.entries]
+            if any(map(sealed.is_unopened, values)):
+                self._is_broken = True
+                self.close(UNOPENED)
+                return
+            for entry in self.journal.receive(reply):
                 if call := self._asking.pop(entry, None):
                     self.waits.pop(call, None)
                     self._line_up(call)

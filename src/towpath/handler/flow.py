@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from towpath.errors import LeaseLost
+from towpath.handler import output
 from towpath.handler.calls import Call, Scope, current_task, enclosing
 from towpath.handler.conductor import Conductor
 from towpath.handler.failures import Failures
@@ -21,7 +22,7 @@ from towpath.handler.state import GRACE, Home
 from towpath.handler.tasks import TaskTree
 from towpath.handler.verdict import BETWEEN_STEPS, RELEASED, Closing, Refused, RunOver
 from towpath.runtime.clock import monotonic
-from towpath.storage.calls.journal import Ask, Entry, Status
+from towpath.storage.calls.journal import Ask, Entry, PastOutput, Status, Undo
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Flow(Conductor):
     """Its methods are for any thread."""
 
     lines_left = 0  # how often a grant has taken the run out of a line
+    _has_moved_on = False  # it has begun a step, or had an answer, that no earlier run has
     _handler: tuple[TaskTree | None, Home] | None = None  # where it ran, once it has ended
 
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:
@@ -227,8 +229,45 @@ class Flow(Conductor):
         with self.lock:
             self.check()
             self.running[call] = None
+            self._has_moved_on = True
+            if self.journal.output:
+                self.journal.output.begin_step(call.entry.name)
+                self._flush()
             if self._rest:
                 self.changed()
+
+    async def record_beginning(self, call: Call) -> None:
+        """For a step that can be undone, so that it is known of even if its run is lost."""
+        with self.lock:
+            call.entry.undo = Undo()
+            self.journal.mark(call.entry)
+        await self.until(call, self.journal.is_safe_to_act)
+
+    async def emit(self, text: str) -> None:
+        if self.port.interruption and not self.port.has_ended:
+            self.stop(RELEASED)  # it is not between steps, since a run cannot park here
+        self.check()
+        if not self.journal.is_loaded:
+            await self.load(self.new_call())
+        step = Call(None).step if enclosing.get() else None
+        with self.lock:
+            emitted = self.journal.output = self.journal.output or output.Output(PastOutput())
+            fits = emitted.add(step.entry.name if step else None, text, self._has_moved_on)
+            self._flush()
+        if not fits:
+            self.refuse(
+                f"The job's output is over the limit of {output.MOST:,} entries or "
+                f"{output.MOST_BYTES >> 20} MiB. Emit fewer or smaller values, or store them "
+                "elsewhere."
+            )
+        if emitted.backlog > output.LONGEST_BACKLOG:
+            await self.until(self.new_call(), lambda: emitted.backlog <= output.LONGEST_BACKLOG)
+
+    async def store_output(self) -> None:
+        """Before something that goes by another way than the journal, and must not overtake it."""
+        if emitted := self.journal.output:
+            last = emitted.last
+            await self.outlast(lambda: self._is_broken or emitted.stored_to >= last)
 
     async def until_safe(self, call: Call) -> None:
         """Until all that the call could be acting on is stored."""
@@ -296,7 +335,7 @@ class Flow(Conductor):
             if not entry.given:
                 # This is stored before the next step begins. Otherwise, after a crash in that step,
                 # a timer could cancel this call as it is replayed, and lead down another branch.
-                entry.given = True
+                entry.given = self._has_moved_on = True
                 self.journal.mark(entry)
             value, entry.value = entry.value or "null", ""
         return value

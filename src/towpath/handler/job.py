@@ -18,6 +18,7 @@ from towpath.handler.port import (
     Checkpoint,
     Execute,
     Port,
+    Seal,
 )
 from towpath.handler.spending import RunAccount, Spending
 from towpath.handler.state import Home
@@ -47,6 +48,7 @@ class Job:
     """One run of a job. `attempt` counts from 1; `cursor` is None until a run has stored one."""
 
     __slots__ = (
+        "__weakref__",
         "_attempt_at_cursor",
         "_claimed",
         "_flow",
@@ -178,6 +180,7 @@ class Job:
         """
         text, flow = codec.encode("cursor", cursor), flow_of(self)
         self._check_may_write()
+        await flow.store_output()
         if group is not None:
             group = await waits.open_group(flow, checks.name("group", group))
             if group is None:
@@ -200,6 +203,8 @@ class Job:
                 flow.stop(RELEASED)  # only the cursor of the next run can tell whether it committed
             self.attempt = self._attempt_at_cursor if text == self._claimed.cursor else 1
         flow.grants = {}  # the next run goes on from here
+        if flow.journal.output:
+            flow.journal.output.pass_checkpoint()
         self.cursor = cursor
         return added
 
@@ -296,6 +301,14 @@ class Job:
         await waits.sleep(flow_of(self), name, duration)
 
     @must_await
+    async def emit(self, value: Any) -> None:
+        """Appends any JSON value to this job's output, for `queue.follow` to give.
+
+        It returns before the commit. All of it is stored before the step or the run that made it.
+        """
+        await flow_of(self).emit(codec.encode("output", value))
+
+    @must_await
     async def progress(self, value: Any) -> None:
         """Stores any JSON value, for `get_job(...).progress` to show."""
         report = set_progress(self._port.fence, codec.encode("progress", value, 64 * 1024))
@@ -317,8 +330,12 @@ class Job:
             if run:  # with no token, so that the commit fails even if the handler goes on to it
                 await run(port.schema, work.complete_at_commit(Fence(self.id, 0, 0), None))
             raise
+        if self._flow:
+            await self._flow.store_output()
         await port.call(BeginCompletion(text))
-        if run and not await run(port.schema, work.complete_at_commit(port.fence, text)):
+        if run and not await run(
+            port.schema, await port.call(Seal(work.complete_at_commit(port.fence, text)))
+        ):
             raise LeaseLost(
                 f"This run of job {self.id} no longer holds its lease. Roll the transaction back: "
                 "it cannot commit."
@@ -331,6 +348,7 @@ class SyncJob(SyncBase[Job]):
     __slots__ = ()
 
     checkpoint = blocking(Job.checkpoint)
+    emit = blocking(Job.emit)
     progress = blocking(Job.progress)
     complete = blocking(Job.complete)
     join = blocking(Job.join)

@@ -5,7 +5,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from towpath.handler.flow import Flow
 from towpath.handler.port import ReadJoined
-from towpath.handler.verdict import Refused
+from towpath.handler.verdict import UNOPENED, CannotOpen, Refused
 from towpath.model.records import JobInfo
 from towpath.runtime.blocking import run_blocking
 from towpath.storage.calls.waits import Counts
@@ -54,6 +54,8 @@ class Paged(Generic[T]):
             return await self._flow.request(ReadJoined(self._name, after, self._whole))
         except Refused as refusal:
             self._flow.refuse(str(refusal))
+        except CannotOpen:
+            self._flow.stop(UNOPENED)
 
     async def __aiter__(self) -> AsyncIterator[T]:
         after: int | None = 0

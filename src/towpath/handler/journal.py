@@ -4,6 +4,7 @@ A run has one round trip under way at most. So answers are stored in the order o
 no run can have had an answer that a later run would put after another.
 """
 
+from towpath.handler.output import Output
 from towpath.handler.port import ReadValues, Record
 from towpath.storage.calls import journal
 from towpath.storage.calls.journal import Ask, Entry, Key, Recorded, Status, Write
@@ -19,6 +20,7 @@ class Journal:
     is_busy = False  # a round trip is under way
     is_urgent = False  # it has marks that must be stored before another step begins
     joined: frozenset[str] = frozenset()  # the joins that an earlier run has closed
+    output: Output | None = None  # for a job that has any
     _turn = 1
     _wants_load = False
     _wants_look = False
@@ -122,7 +124,10 @@ class Journal:
             self._asks.pop(entry, None)
 
     def is_flushed(self) -> bool:
-        return not (self.is_busy or self._dirty)
+        return not (self.is_busy or self._dirty or self._has_output())
+
+    def _has_output(self) -> bool:
+        return self.output is not None and bool(self.output.unsent)
 
     def is_safe_to_act(self) -> bool:
         return not (self.is_urgent or self._sending_urgent)
@@ -131,7 +136,12 @@ class Journal:
 
     def may_have_message(self) -> bool:
         return not self.is_busy and bool(
-            self._dirty or self._asks or self._wants_load or self._wants_look or self._wanted
+            self._dirty
+            or self._asks
+            or self._wants_load
+            or self._wants_look
+            or self._wanted
+            or self._has_output()
         )
 
     def next_message(self, fence: Fence, is_over: bool) -> Record | ReadValues | None:
@@ -140,7 +150,7 @@ class Journal:
         """
         message: Record | ReadValues
         if is_over:
-            if not self._dirty:
+            if not (self._dirty or self._has_output()):
                 return None
             message = Record(self._record(fence, looks=False))
         elif self._wants_load:
@@ -154,6 +164,8 @@ class Journal:
             ]
             self._sent = [self._wanted, *sorted(unread, key=lambda entry: entry.turn or 0)[:1000]]
             message, self._wanted = ReadValues([entry.key for entry in self._sent]), None
+        elif self._has_output():
+            message = Record(self._record(fence, looks=False))
         else:
             return None
         self.is_busy = True
@@ -165,9 +177,11 @@ class Journal:
         record = journal.Record(fence, [], [])
         if self._open or self._asks:
             record.waits = self._waits(dirty, looks)
+        if self.output:
+            record.output = self.output.take()
         self._wants_look = False
         for entry, status in dirty.items():
-            write = write_of(entry)
+            write, entry.undo = write_of(entry), None
             if status:
                 write.status, write.turn = status, self.take_turn()
                 self._sent.append(entry)
@@ -199,6 +213,8 @@ class Journal:
         if not self.is_loaded:
             self._fill(reply)
             return []
+        if self.output:
+            self.output.note_stored()
         for entry, write in zip(sent, (w for w in self._writes if w.status), strict=True):
             entry.status, entry.turn = write.status or "open", write.turn
         for stored in reply.entries:
@@ -211,6 +227,7 @@ class Journal:
     def _fill(self, reply: Recorded) -> None:
         self._entries = {entry.key: entry for entry in reply.entries}
         self._open, self.joined = set(reply.open), frozenset(reply.joined)
+        self.output = Output(reply.output) if reply.output else None
         self._turn = max((entry.turn or 0 for entry in reply.entries), default=0) + 1
         for entry in reply.entries:
             self._count(entry.kind, 1)
@@ -227,6 +244,7 @@ def write_of(entry: Entry) -> Write:
         entry.cancelled_after,
         entry.cancelled_at,
         entry.within,
+        entry.undo,
     )
 
 

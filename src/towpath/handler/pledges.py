@@ -7,7 +7,7 @@ from towpath.errors import SchemaError
 from towpath.handler.calls import Call
 from towpath.handler.flow import Flow
 from towpath.handler.journal import write_of
-from towpath.handler.port import Execute, Pledged, Prepare
+from towpath.handler.port import Execute, Pledged, Prepare, Seal
 from towpath.model.options import NewJob
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import is_blocking, run_blocking
@@ -45,9 +45,10 @@ async def check_connection(flow: Flow, connection: object, what: str, entry: Ent
 
 async def pledge_step(flow: Flow, connection: object, call: Call, value: str) -> None:
     entry = call.entry
+    await flow.store_output()
     with flow.holding(turn=True):
         with flow.lock:
-            write = write_of(entry)
+            write, entry.undo = write_of(entry), None
             write.status, write.turn, write.given = "ok", flow.journal.take_turn(), True
         transaction = await _run(
             flow, connection, journal.pledge_step(flow.port.fence, write, value)
@@ -99,6 +100,7 @@ async def _run(flow: Flow, connection: object, operation: Operation[T]) -> T:
     async def run() -> T:
         return await borrowed.runner(connection)(flow.port.schema, operation)
 
+    operation = await flow.port.call(Seal(operation))
     if is_blocking() or not borrowed.is_blocking_kind(connection):
         return await run()
     reply: T = await outlast(in_thread(lambda: run_blocking(run())))

@@ -57,7 +57,7 @@ class Port(Protocol):
 
     @property
     def is_draining(self) -> bool:
-        """Its worker is stopping by a deadline."""
+        """No step may begin: its worker is stopping by a deadline, or a cancel is due."""
 
     @property
     def has_ended(self) -> bool:
@@ -83,6 +83,12 @@ class Execute(Request[T]):
 
     operation: Operation[T]
     skip_in_outage: bool = False  # the reply is then None
+
+
+class Seal(Request[Operation[T]]):
+    """Takes a call that the handler's own connection will make through the worker's cipher."""
+
+    operation: Operation[T]
 
 
 # The journal

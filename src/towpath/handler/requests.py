@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from towpath.errors import DatabaseUnavailable, TowpathError
 from towpath.handler import port
 from towpath.handler.registry import Registry
-from towpath.handler.verdict import Interruption, Refused
-from towpath.model import values
+from towpath.handler.verdict import CannotOpen, Interruption, Refused
+from towpath.model import sealed, values
 from towpath.model.options import NewJob
-from towpath.model.records import Enqueued
+from towpath.model.records import Enqueued, JobInfo
 from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
 from towpath.runtime.reporting import log
+from towpath.storage import sealing
 from towpath.storage.calls import journal, produce, quotas, read, waits
-from towpath.storage.calls.operation import Operation
+from towpath.storage.calls.operation import Operation, reading
 from towpath.storage.calls.wire import Claimed, Fence, JobSpec
 from towpath.storage.failures import ConnectionLost, TooSlow
 from towpath.storage.transport import spending
@@ -48,6 +50,8 @@ class Served(Protocol):
     def log_fields(self) -> dict[str, object]: ...
 
     def interrupt(self, reason: Interruption) -> bool: ...
+
+    def as_stored(self, cursor: str) -> str: ...
 
 
 class _Insistent:
@@ -133,6 +137,8 @@ class Requests:
         shared = coalescer_for(self._database, journal.record)
         is_load = record.waits is not None and record.waits.turn is None
         size = 100_000 if is_load else sum(map(len, record.values))  # bounds how many go at once
+        if record.output:
+            size += sum(len(each.value or "") for each in record.output)
         recording = _Recording(self._run, self._database, True)
         recording.record = record
         return recording.begin(partial(shared.send, record, size))
@@ -141,12 +147,25 @@ class Requests:
         fence, cursor, group = self._run.fence, request.cursor, request.group
 
         def send(specs: list[JobSpec]) -> Awaitable[list[Enqueued]]:
-            return result_of(self.execute(produce.checkpoint(fence, cursor, specs, group)))
+            stored = self._run.as_stored(cursor)
+            return result_of(self.execute(produce.checkpoint(fence, stored, specs, group)))
 
         added = await self._registry.submit(request.jobs, send)
         run = self._run
         run.claimed.attempts = run.attempts_at_cursor if cursor == run.claimed.cursor else 0
         return added
+
+    async def seal(self, operation: Operation[T]) -> Operation[T]:
+        async def attempt() -> Operation[T]:
+            return sealing.seal(cipher, operation)
+
+        if (cipher := self._database.settings.cipher) is None:
+            return operation
+        if operation.name == "pledge_checkpoint_v1":
+            arguments = list(operation.arguments)
+            arguments[3] = self._run.as_stored((arguments[3] or b"").decode()).encode()
+            operation = replace(operation, arguments=tuple(arguments))
+        return await result_of(self.insist(lambda: self._database.reactor.submit(attempt())))
 
     async def add_children(self, name: str, jobs: list[NewJob]) -> None:
         fence = self._run.fence
@@ -168,7 +187,13 @@ class Requests:
         wanted = waits.joined_page(self._run.claimed.id, request.name, request.after, request.whole)
         page = await result_of(self.execute(wanted))
         if request.whole:
-            return [read.job_info(text.encode()) for text in page.items], page.next
+            cipher = self._database.settings.cipher
+            replies = [sealing.open_reply(cipher, text.encode()) for text in page.items]
+            if any(sealed.is_unopened(job.result) for job in map(reading(JobInfo), replies)):
+                raise CannotOpen
+            return [*map(read.job_info, replies)], page.next
+        if sealed.UNOPENED in page.items:
+            raise CannotOpen
         converters = {type: self._registry.result_type(type) for type in set(page.types)}
         results = []
         for type, text in zip(page.types, page.items, strict=True):

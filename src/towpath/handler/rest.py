@@ -153,6 +153,8 @@ class Rest:
         for task in flow.tasks.live if flow.tasks else ():
             if not task.done():
                 others.add(task)
+        if flow.waits_with_helpers:
+            own.locked = others.locked = None
         return own, others
 
     def _obstacle(self, step: Call | Scope | None, own: _Survey, has_timer: bool) -> str | None:

@@ -20,6 +20,7 @@ from towpath.handler.verdict import Closing, Interruption, stronger
 from towpath.model.policy import Policy, WorkerSettings
 from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
+from towpath.runtime.platform import on_reactor
 from towpath.runtime.reactor import closed
 from towpath.runtime.threads import Ending
 from towpath.storage.calls import journal
@@ -91,6 +92,7 @@ class Context:
             global_concurrency=self.settings.global_concurrency,
             lease=self.settings.lease,
             declared=self.declared,
+            has_cipher=self.database.settings.cipher is not None,
         )
 
     def on_loop(self, callback: Callable[..., object], *arguments: object) -> bool:
@@ -126,6 +128,7 @@ class Run:
     variables: contextvars.Context | None = None  # its handler's, when that failed
     fault: BaseException | None = None  # something that it started tried to end the worker
     logged: Sequence[str] = ()  # its last lines
+    sealed_cursor: str | None = None  # the one that it began with, as stored
     outcome: Outcome | None = None
     fate: Fate | None = None
     duration = 0.0
@@ -133,6 +136,8 @@ class Run:
     _time_left: float | None = None  # of its timeout, while that clock is stopped
     _grants: dict[int, Grant] | None = None
     _has_watched = False
+    _undoable: frozenset[journal.Key] = frozenset()  # such steps, from their beginning until stored
+    _is_cancel_due = False  # it is put off until those have ended
 
     def __init__(self, context: Context, claimed: Claimed, token: int, claimed_at: float) -> None:
         self.context = context
@@ -165,7 +170,7 @@ class Run:
 
     @property
     def is_draining(self) -> bool:
-        return self.context.give_up_at < math.inf
+        return self.context.give_up_at < math.inf or self._is_cancel_due
 
     @property
     def log_fields(self) -> dict[str, object]:
@@ -176,6 +181,10 @@ class Run:
     def requests(self) -> Requests:
         return Requests(self, self.context.database, self.context.registry)
 
+    def as_stored(self, cursor: str) -> str:
+        """Sealed anew, the cursor at which the job has failed would pass for progress."""
+        return (cursor == self.claimed.cursor and self.sealed_cursor) or cursor
+
     def __str__(self) -> str:
         return f"Job {self.claimed.id} ({self.claimed.type!r})"
 
@@ -184,6 +193,10 @@ class Run:
     def interrupt(self, reason: Interruption) -> bool:
         """The first reason stands. Returns whether this is the first."""
         if self.outcome:
+            return False
+        # A step that is blocked in a wait might never end.
+        if reason == "cancelled" and self._undoable and not self.context.stays.is_resting(self):
+            self._is_cancel_due = True
             return False
         if is_first := self.interruption is None:
             self.was_waiting = self.context.stays.is_between_steps(self)
@@ -245,6 +258,8 @@ class Run:
                     reply = await self.context.database.call(operation)
             case port.Execute(operation):
                 reply = await result_of(requests.execute(operation))
+            case port.Seal(operation):
+                reply = await requests.seal(operation)
             case port.Checkpoint():
                 reply = await requests.checkpoint(request)
             case port.AddChildren(name, jobs):
@@ -266,7 +281,7 @@ class Run:
         sent: Future[Any]
         match message:
             case port.Record(record):
-                sent = self.requests.record(record)
+                sent = self._record(record)
             case port.Spend(item):
                 sent = self.requests.spend(item)
             case port.ReadValues(keys):
@@ -278,6 +293,24 @@ class Run:
             case _:
                 self._note(message)
                 (sent := promise()).set_result(None)
+        return sent
+
+    def _record(self, record: journal.Record) -> Future[journal.Recorded]:
+        """A cancel lets a step that can be undone finish, since its undo needs its value."""
+        if not self._undoable and not any(write.undo for write in record.writes):
+            return self.requests.record(record)
+
+        def note_stored(_: object) -> None:
+            self._undoable -= ended
+            if self._is_cancel_due and on_reactor():
+                self.interrupt("cancelled")
+            elif self._is_cancel_due:
+                self.context.database.reactor.soon(self.interrupt, "cancelled")
+
+        keys = {(w.kind, w.name, w.occurrence): w for w in record.writes}
+        ended = {key for key, w in keys.items() if w.status or w.cancelled_after is not None}
+        self._undoable |= {key for key, write in keys.items() if write.undo}
+        (sent := self.requests.record(record)).add_done_callback(note_stored)
         return sent
 
     def _to_stays(self, message: port.Watch | port.Resume, sent: Future[Any]) -> None:

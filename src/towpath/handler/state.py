@@ -23,6 +23,9 @@ class RunState(abc.ABC):
     # Defaults live on the class, since most runs never change them.
     loop: asyncio.AbstractEventLoop | None = None
     tasks: TaskTree | None = None
+    # Waits inside a library whose helper tasks block on events until the wait is over. Such a task
+    # is no reason to stay.
+    waits_with_helpers = 0
     refusals = 0  # how often a quota or a lease has turned it away
     has_ended = False  # the handler has returned or raised
 

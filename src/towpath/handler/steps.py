@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from towpath.errors import InvalidInput, QuotaExhausted
-from towpath.handler import pledges
+from towpath.handler import pledges, undo
 from towpath.handler.calls import Scope, enclosing
 from towpath.handler.flow import Flow
 from towpath.handler.registry import is_async
@@ -32,15 +32,18 @@ class Step:
         connection: Stores the step in this connection's transaction, so that the two commit or roll
             back together.
         returns: The type of its value, for a function with no return annotation, such as a lambda.
+        undo: A task that is enqueued with the step's value if the job ends without completing.
     """
 
     name: str
     _: KW_ONLY
     connection: object = None
     returns: Any = None
+    undo: Any = None
 
     def __post_init__(self) -> None:
         checks.name("A step's name", self.name)
+        undo.check_undo(self.undo)
 
 
 class StepRun:
@@ -55,6 +58,7 @@ class StepRun:
         "_function",
         "_is_async",
         "_name",
+        "_undo",
         "_value",
         "is_new",
     )
@@ -70,6 +74,7 @@ class StepRun:
         self._flow = flow
         self._name = checks.name("A step's name", step.name if isinstance(step, Step) else step)
         self._connection = step.connection if isinstance(step, Step) else None
+        self._undo = step.undo if isinstance(step, Step) else None
         _check_function(self._name, function)
         self._converter = _converter(self._name, step, function)
         self._function = functools.partial(function, *args, **kwargs)
@@ -114,7 +119,11 @@ class StepRun:
                 what = f"the step {self._name!r}"
                 again = call.entry if call.is_second else None
                 await pledges.check_connection(flow, self._connection, what, again)
+            elif self._undo is not None:
+                await flow.record_beginning(call)
             text = self._to_text(await self._invoke())
+            if self._undo is not None:
+                call.entry.undo = await undo.describe(flow, self._undo, self._value, text)
             if self._connection is not None:
                 await pledges.pledge_step(flow, self._connection, call, text)
         except BaseException as error:
@@ -199,7 +208,9 @@ class StepRun:
             value.close()
         elif error is None:
             with contextlib.suppress(ValueError):
-                text = values.round_trip(self._converter, value)[0]
+                text, value = values.round_trip(self._converter, value)
+        if text and self._undo is not None:
+            self._call.entry.undo = run_blocking(undo.describe(self._flow, self._undo, value, text))
         self._flow.end(self._call, "ok" if text else None, text or "")
 
     def _to_text(self, value: object) -> str:

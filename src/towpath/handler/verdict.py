@@ -30,6 +30,8 @@ class Closing(Struct, frozen=True):
 PARKED = Closing("parked")
 RELEASED = Closing("released")  # handed back, to run again with no attempt used
 BETWEEN_STEPS = Closing("released", is_between_steps=True)
+# Its worker cannot open something of the job's, and leaves it for one that can.
+UNOPENED = Closing("released", delay=1, is_between_steps=True)
 
 
 def stronger(old: Closing | None, new: Closing) -> Closing:
@@ -43,6 +45,10 @@ def stronger(old: Closing | None, new: Closing) -> Closing:
 
 class RunOver(asyncio.CancelledError):
     """Unwinds a handler whose run is over, as a cancellation does."""
+
+
+class CannotOpen(TowpathError):
+    """A child's result is sealed under a key that this worker lacks."""
 
 
 class Refused(InvalidInput, Fatal):

@@ -61,7 +61,7 @@ def integer(field: str, value: object, lowest: int = -_INT_MAX, highest: int = _
 
 def job_id(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not -(2**63) < value < 2**63:
-        refuse("job_id", "a job's id, which is an int", value)
+        refuse("job_id", "a job's id, which is an int, or a JobKey", value)
     return value
 
 

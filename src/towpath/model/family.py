@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,26 @@ class Family:
 
 @dataclass(frozen=True, slots=True)
 class StepInfo:
-    """A stored step, a wait, or an event that the job has not asked for yet."""
+    """A step, a wait, or an event that the job has not asked for yet."""
+
+    name: str
+    kind: str
+    """step, join, after, event, sleep, quota or lease."""
+    status: str
+    """open, ok, failed, cancelled or timed_out; or unknown, if an undoable step was cut off."""
+    value: Any
+    """A step's or an event's, in its JSON form."""
+    error: str | None
+    began_at: datetime
+    """For a step, when it was last recorded."""
+    ended_at: datetime | None
+    undo_id: int | None
+    """The job that undoes it, once that is enqueued."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepRow:
+    """The same, with what an operator's table needs."""
 
     kind: str  # step, join, after, event, sleep, quota or lease
     name: str
@@ -34,18 +54,20 @@ class StepInfo:
     ended_at: datetime | None
     due_at: datetime | None  # the end of a sleep, or an event's timeout
     awaited: bool
-    status: str  # open, ok, failed, cancelled or timed_out
+    status: str
     jobs: int  # of a join or an `after`, as are the next three
     completed: int
     dlq: int
     cancelled: int
     value: str | None  # the start of its JSON, or of a failed step's exception
+    error: str | None = None  # of a join or an `after`
+    undo_id: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Steps:
     total: int
-    steps: list[StepInfo]  # the latest, oldest first
+    steps: list[StepRow]  # the latest, oldest first
 
     def awaited_events(self) -> list[str]:
         return [step.name for step in self.steps if step.kind == "event" and step.awaited]

@@ -35,6 +35,8 @@ class Narrowing(TypedDict, total=False):
     """Enqueued before this instant."""
     payload: Mapping[str, Any] | None
     """Those whose payload contains these fields, at any depth. A list must be equal."""
+    headers: Mapping[str, str] | None
+    """Those that have these headers."""
     search: str | None
     """Text anywhere in the payload, the lane or the last error, in any letter case."""
 
@@ -57,7 +59,7 @@ class JobFilter(DlqFilter, total=False):
 
 FIELDS = (
     *("queue", "type", "status", "lane", "error", "search", "payload"),
-    *("parent", "worker", "dedup", "since", "until"),
+    *("headers", "parent", "worker", "dedup", "since", "until"),
 )
 
 
@@ -80,6 +82,8 @@ def stored(given: Mapping[str, Any]) -> Stored:
             only[field] = checks.instant(field, value)
         elif field == "payload":
             only |= _containing(value)
+        elif field == "headers":
+            only[field] = _headers(value)
         elif field == "search":
             only |= _mentioning(value)
         else:
@@ -87,6 +91,28 @@ def stored(given: Mapping[str, Any]) -> Stored:
     if "error" in only and only.setdefault("statuses", ["dlq"]) != ["dlq"]:
         raise InvalidInput("error matches only jobs in the DLQ. For any other, use search.")
     return only
+
+
+def _headers(given: object) -> str:
+    if not (
+        isinstance(given, Mapping) and given and all(isinstance(v, str) for v in given.values())
+    ):
+        checks.refuse(
+            "headers", 'some of them, with text as values, as in {"customer": "7"}', given
+        )
+    return codec.encode("headers", dict(given), _FIELDS_BYTES)
+
+
+def read_headers(pairs: Iterable[str]) -> dict[str, Any]:
+    """A `headers` filter as people type it: each pair is `customer=7`, or a JSON object."""
+    headers: dict[str, Any] = {}
+    for pair in map(str.strip, pairs):
+        name, equals, value = pair.partition("=")
+        found = _json_or_text(pair) if pair.startswith("{") else {name.strip(): value.strip()}
+        if not isinstance(found, dict) or not (equals or pair.startswith("{")):
+            checks.refuse("headers", "a name and its value, as in customer=7", pair)
+        _merge(headers, found, "headers")
+    return headers
 
 
 def _containing(fields: object) -> Stored:
@@ -161,12 +187,12 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _merge(fields: dict[str, Any], more: dict[str, Any]) -> None:
+def _merge(fields: dict[str, Any], more: dict[str, Any], what: str = "payload") -> None:
     for name, value in more.items():
         if isinstance(value, dict) and isinstance(fields.get(name), dict):
             _merge(fields[name], value)
         elif fields.setdefault(name, value) != value:
-            raise InvalidInput(f"payload gives {checks.show(name)} two values. No job has both.")
+            raise InvalidInput(f"{what} gives {checks.show(name)} two values. No job has both.")
 
 
 def why_none(given: Mapping[str, Any], search: str) -> str | None:

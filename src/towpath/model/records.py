@@ -77,6 +77,31 @@ class JobInfo:
     expires_at: datetime | None = None
     spent: dict[str, dict[str, int | float]] = field(default_factory=dict)
     """What it has spent, by quota and unit."""
+    undo_of: int | None = None
+    """The job whose step it undoes."""
+    rerun_of: int | None = None
+    rerun_as: int | None = None
+    """Its latest rerun."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resealed:
+    """Counts of stored documents and texts. An old key can go if none is `unopened`."""
+
+    resealed: int
+    unopened: int
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What `follow` gives. To go on from it later, pass its `number` as `after`."""
+
+    number: int
+    kind: Literal["output", "progress", "restarted", "ended"]
+    value: Any
+    """What was emitted, the job's progress, None for a restart, or the ended job's JobInfo."""
+    step: str | None = None
+    """The step that emitted it, or for a restart the one whose earlier output is void."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,8 +27,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class Closed(DatabaseUnavailable):
+    """Unlike an outage, this is not worth waiting out."""
+
+
 def closed() -> DatabaseUnavailable:
-    return DatabaseUnavailable("The queue was closed while this call was under way.")
+    return Closed("The queue was closed while this call was under way.")
 
 
 class _ThreadForEach(ThreadPoolExecutor):

@@ -60,6 +60,7 @@ _OURS: dict[str, type[TowpathError]] = {
     "TP003": WrongStatus,
     "TP004": LeaseLost,
     "TP005": SchemaError,
+    "TP006": ConfigurationError,
 }
 _MISSING = ("3F000", "42883", "42P01")  # no such schema, function or table
 # What a server or a pooler says of a login that no waiting will mend.

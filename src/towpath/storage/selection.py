@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from towpath.errors import DatabaseUnavailable, InvalidInput, WrongStatus
-from towpath.model import checks, codec, filters, words
+from towpath.model import checks, codec, filters, records, words
 from towpath.model.records import JobInfo, Page
 from towpath.runtime.blocking import pause
 from towpath.runtime.clock import monotonic
@@ -18,7 +18,7 @@ from towpath.storage.calls.operation import Operation
 from towpath.storage.transport.handle import Handle
 
 _EFFORT = 200_000  # jobs that one call of a search reads
-_BATCHES = {"cancel": 2000, "update": 500, "replay": 200, "purge": 200}
+_BATCHES = {"cancel": 2000, "update": 500, "replay": 200, "purge": 200, "erase": 500}
 _BATCH_BYTES = 16 * 1024 * 1024  # of new payloads
 _NAMED = 5  # refusals that are kept
 
@@ -27,8 +27,15 @@ STATUSES: dict[Action, list[str]] = {
     "update": ["pending", "retrying", "dlq"],
     "replay": ["dlq"],
     "purge": ["dlq"],
+    "erase": list(records.STATUSES),
 }
-PAST = {"cancel": "cancelled", "update": "updated", "replay": "replayed", "purge": "purged"}
+PAST = {
+    "cancel": "cancelled",
+    "update": "updated",
+    "replay": "replayed",
+    "purge": "purged",
+    "erase": "erased",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,13 +67,15 @@ class Tally:
                 "that had been done already, or they have moved on."
             )
         said = [f"{past.capitalize()} {words.counted(self.done, 'job')}."]
+        if self.done > self.selected:
+            said.append(f"Of those, {self.done - self.selected:,} came of the ones that matched.")
         if self.running:
             said.append(f"Of those, {self.running:,} will end once interrupted.")
         if self.refused:
             first = self.reasons[0]
             others = f", nor {self.refused - 1:,} more" if self.refused > 1 else ""
             said.append(f"Job {first.id} was not {past}, because {first.reason}{others}.")
-        if missed := self.selected - self.done - self.refused:
+        if (missed := self.selected - self.done - self.refused) > 0:
             said.append(f"{words.counted(missed, 'job')} no longer matched by then.")
         return " ".join(said)
 
@@ -79,7 +88,7 @@ def filter_for(action: Action, given: Mapping[str, Any]) -> filters.Stored:
             f"{field} is None, so nothing was {PAST[action]}. Give it a value, or to match every "
             "job, leave it out."
         )
-    if not only and action in ("cancel", "update"):
+    if not only and action in ("cancel", "update", "erase"):
         raise InvalidInput(
             f"The filter is empty, so it would {action} every job. Name at least a queue, a type "
             "or a status."
@@ -121,7 +130,7 @@ async def matches(
 async def select(handle: Handle, action: Action, only: filters.Stored) -> Selection:
     as_of = await handle.call(read.now())
     ids = array("q")
-    async for some in matches(handle, only | {"ended_by": as_of}):
+    async for some in matches(handle, only if action == "erase" else only | {"ended_by": as_of}):
         ids.extend(some)
     ids.reverse()
     return Selection(action, only, ids, as_of)
@@ -142,6 +151,8 @@ async def change(
     end, for as long as one call may take.
     """
     action, changes = selection.action, changes or {}
+    if action == "erase":
+        return await _erase(handle, selection.ids, progress)
     # A job that died again since it was selected is not replayed or purged by a repeated request.
     only = selection.only | {"ended_by": selection.as_of}
     size = min(_BATCHES[action], _BATCH_BYTES // max(len(str(changes.get("payload"))), 1) or 1)
@@ -176,6 +187,33 @@ async def change(
             f"It stopped after it had {PAST[action]} {words.counted(tally.done, 'job')} of "
             f"{tally.selected:,}. {error}"
         ) from error
+    return tally
+
+
+async def _erase(handle: Handle, ids: Sequence[int], progress: Callable[[int], object]) -> Tally:
+    """Goes round until the jobs and their relatives are gone, or nothing has moved for as long as
+    one call may take.
+    """
+    tally, left, size = Tally("erase", len(ids)), set(ids), _BATCHES["erase"]
+    moved_at = monotonic()
+    while left:
+        # Newest first, so that no job starts because the one ahead of it is gone.
+        ordered, before, left = sorted(left, reverse=True), left, set()
+        for at in range(0, len(ordered), size):
+            erased = await handle.call(manage.erase(ordered[at : at + size]))
+            tally.done += erased.done
+            left.update(erased.left, erased.relatives)
+            progress(erased.done)
+        if left != before:
+            moved_at = monotonic()
+        elif monotonic() < moved_at + handle.settings.timeout:
+            await pause(0.05)
+        else:
+            raise WrongStatus(
+                f"It erased {words.counted(tally.done, 'job')}, but {len(left):,} are left, since "
+                f"job {max(left)} or another has not stopped, or is held by an open transaction. "
+                "Erase them again once it has."
+            )
     return tally
 
 

@@ -19,6 +19,8 @@ Function = Callable[..., Any]
 class Call:
     """`declaration` has the signature. `function` is the same, unless it is implemented apart."""
 
+    queue: object = "default"  # that its options name, which may be a function
+
     def __init__(self, name: str, declaration: Function, function: Function | None) -> None:
         self.name = name
         self.declaration = declaration
@@ -31,6 +33,16 @@ class Call:
 
     def to_payload(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
         return self.arguments.to_payload(args, kwargs)
+
+    def parameter_for_one(self) -> str | None:
+        """Where its payload has the argument of a call with just one, as an undo is."""
+        try:
+            return next(iter(signature_of(self.declaration).bind(None).arguments))
+        except TypeError:
+            raise InvalidInput(
+                f"{self.name} cannot undo a step, since it is called with the step's value alone. "
+                "Have the step return all that it needs, and take that as one argument."
+            ) from None
 
     def check(self, payload: object) -> Any:
         """What the payload stands for. Raises InvalidInput if it does not fit."""
@@ -89,6 +101,9 @@ class BatchCall(Call):
         if len(args) != 1 or kwargs:
             raise InvalidInput(f"{self.name} is a batch task: give it one item, by position.")
         return self.arguments.to_payload(([args[0]],), {})[self._list][0]
+
+    def parameter_for_one(self) -> None:
+        return None
 
     def check(self, payload: object) -> Any:
         (item,) = self.arguments.from_payload({self._list: [payload]})[self._list]

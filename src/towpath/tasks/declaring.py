@@ -32,6 +32,7 @@ def declare(
     name = checks.name("name", given["name"] if "name" in given else naming.name_of(function))
     call = (BatchCall if batching else Call)(name, function, function if has_body else None)
     defaults = {option: given[option] for option in JOB_OPTIONS if option in given}
+    call.queue = defaults.get("queue", "default")
     computed = {
         option: value
         for option, value in defaults.items()

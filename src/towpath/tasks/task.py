@@ -11,6 +11,7 @@ from towpath.handler.verdict import RetryOn
 from towpath.model import checks
 from towpath.model.backoff import Retry
 from towpath.model.checks import Duration
+from towpath.model.keys import JobKey
 from towpath.model.options import JOB_OPTIONS, AllOptions, JobOptions, NewJob, given_only
 from towpath.model.records import Enqueued
 from towpath.model.recurrence import CatchUp
@@ -96,6 +97,19 @@ class Enqueuer(Generic[P]):
         """Has a worker call the function with these arguments."""
         jobs = [self._job(args, kwargs)]
         return (await self._queue.enqueue_many(jobs, connection=self._connection))[0]
+
+    def key(self, dedup: str, /) -> JobKey:
+        """Names this task's job that has this dedup key, wherever a job's id goes."""
+        queue = self._options.get("queue") or self._call.queue
+        if not isinstance(queue, str):
+            raise InvalidInput(
+                f"The queue of {self.name} depends on its arguments. Say which, as in "
+                "task.using(queue=...).key(...)."
+            )
+        return JobKey(self.name, dedup, queue=queue)
+
+    def _parameter_for_one(self) -> str | None:
+        return self._call.parameter_for_one()
 
     def _job(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> NewJob:
         return NewJob(self.name, self._call.to_payload(args, kwargs), **self._options)

@@ -36,6 +36,8 @@ class Notes:
         self.deferred: datetime | float | None = None  # until then, or for that many seconds
         self.enqueued: list[NewJob] = []
         self.reported: list[Any] = []
+        self.emitted: list[Any] = []
+        self.undos: dict[str, NewJob] = {}  # by step: what a failure of the job would enqueue
         self.leases: list[str] = []
         self.cool_downs: dict[str, float] = {}
         self.completed = False
@@ -83,6 +85,8 @@ class Recorder:
                 first = self.fence.job_id + len(notes.enqueued) + 1
                 notes.enqueued += jobs
                 reply = [Enqueued(id, True) for id in range(first, first + len(jobs))]
+            case port.Prepare(jobs):
+                reply = produce.to_specs(jobs)
             case port.Execute(Operation("dependencies_v1")):
                 reply = self._counts("")
             case port.ReadJoined(name, _, True):
@@ -128,6 +132,12 @@ class Recorder:
         for write, value in zip(record.writes, record.values, strict=True):
             if (write.kind, write.status) == ("step", "ok"):
                 self._notes.steps[write.name] = codec.decode("step", value)
+            if write.undo and write.undo.options and write.undo.payload:
+                payload = codec.decode("payload", write.undo.payload)
+                self._notes.undos[write.name] = NewJob(str(write.undo.options["type"]), payload)
+        self._notes.emitted += [
+            codec.decode("output", it.value) for it in record.output if it.value
+        ]
         if record.waits is None:
             return Recorded()
         if (turn := record.waits.turn) is None:

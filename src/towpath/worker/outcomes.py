@@ -14,6 +14,8 @@ from towpath.storage.calls.wire import Fate, Outcome
 from towpath.worker import log_tail
 from towpath.worker.executors.errors import RaisedInChild
 
+_LONGEST_UNOPENED = 30  # seconds before a job that could not be opened is offered again
+
 
 def decide(run: Run, result: object, error: BaseException | None) -> Outcome:
     """Puts the run's verdict into the form that is stored."""
@@ -47,8 +49,12 @@ def decide(run: Run, result: object, error: BaseException | None) -> Outcome:
             outcome.delay, outcome.until, outcome.cursor = (
                 closing.delay,
                 closing.until,
-                closing.cursor,
+                closing.cursor and run.as_stored(closing.cursor),
             )
+        case "released" if run.closing and run.closing.delay:
+            outcome.delay = min(run.closing.delay * (1 + job.runs), _LONGEST_UNOPENED)
+            message = "%s is sealed under a key that this worker lacks, so it is left for another"
+            log.warning(message, run, extra=run.log_fields)
         case "timed_out":
             outcome.error = f"TimeoutError: the run passed its timeout of {job.timeout:g} s"
             # The traceback of the cancellation shows where the handler was stuck.

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,8 @@ from towpath.handler.job import (
 from towpath.handler.port import Execute
 from towpath.handler.registry import Handler, hooks_behind
 from towpath.handler.run import Context, Run
-from towpath.handler.verdict import Closing, Refused, Unhandled
+from towpath.handler.verdict import UNOPENED, Closing, Refused, RunOver, Unhandled
+from towpath.model import sealed
 from towpath.model.exceptions import behind_frozen
 from towpath.runtime import reporting
 from towpath.runtime.blocking import result_of
@@ -128,6 +130,8 @@ class Runner:
             if run.claimed.payload is None:
                 async with self._fetches:
                     await self._fetch_body(run)
+            if run.claimed.cursor or run.claimed.payload == sealed.UNOPENED:
+                await _check_sealed(run)
             job = _job(run)
             if not handler.executor:  # its text is no longer needed
                 run.claimed.payload = ""
@@ -246,6 +250,17 @@ class Runner:
             run.outcome = outcomes.decide(run, None, problem)
         run.task = None
         self._complete(run)
+
+
+async def _check_sealed(run: Run) -> None:
+    job = run.claimed
+    if sealed.UNOPENED in (job.payload, job.cursor):
+        run.close(UNOPENED)
+        raise RunOver
+    if run.context.database.settings.cipher and job.attempts + job.crashes:
+        asked = replace(work.body(job.id), stays_sealed=True)
+        body = await result_of(run.requests.execute(asked, urgent=True))
+        run.sealed_cursor = body and body[1]
 
 
 async def _require_committed(run: Run) -> None:

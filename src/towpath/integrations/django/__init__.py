@@ -18,15 +18,27 @@ from towpath.integrations.django.queues import get_queue
 if TYPE_CHECKING:
     from towpath.integrations.django.backend import TowpathBackend
     from towpath.integrations.django.dashboard import dashboard_urls
+    from towpath.integrations.django.following import afollow_response, follow_response
     from towpath.integrations.django.options import defaults, new_job, using
 
-__all__ = ["TowpathBackend", "dashboard_urls", "defaults", "get_queue", "new_job", "using"]
+__all__ = [
+    "TowpathBackend",
+    "afollow_response",
+    "dashboard_urls",
+    "defaults",
+    "follow_response",
+    "get_queue",
+    "new_job",
+    "using",
+]
 
 # These need what a project may not have: a tasks framework, or the admin and the dashboard.
 _ON_DEMAND = {
     "TowpathBackend": "backend",
     "dashboard_urls": "dashboard",
     "defaults": "options",
+    "afollow_response": "following",
+    "follow_response": "following",
     "new_job": "options",
     "using": "options",
 }

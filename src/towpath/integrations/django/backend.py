@@ -117,8 +117,9 @@ class TowpathBackend(OnTowpath, BaseTaskBackend):
         return results.to_result(caller.task, self.alias, record)
 
     async def _read(self, connection: object, job_id: int) -> results.Record | None:
-        schema = core_of(self.queue).settings.schema
-        return await borrowed.runner(connection)(schema, read.job_with_history(job_id))
+        core = core_of(self.queue)
+        reading = core.through_cipher(read.job_with_history(job_id))
+        return await borrowed.runner(connection)(core.settings.schema, reading)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[object]:

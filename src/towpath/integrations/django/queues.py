@@ -28,7 +28,7 @@ APP = "towpath.integrations.django"
 
 _QUEUE_OPTIONS = (
     *("schema", "retry", "retention", "unhandled_timeout", "imports"),
-    *("pool_size", "database_timeout", "password", "on_failure"),
+    *("pool_size", "database_timeout", "password", "on_failure", "cipher"),
 )
 _OPTIONS = ("database", *_QUEUE_OPTIONS)
 

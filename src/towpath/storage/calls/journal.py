@@ -1,5 +1,6 @@
 """Reading and writing a job's journal; sql/waits/journal.sql is the other end."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
+from towpath.model.options import Stored
 from towpath.model.records import Enqueued
 from towpath.storage.calls import produce
 from towpath.storage.calls.operation import Operation, decoder, operation, query, reading
@@ -14,6 +16,13 @@ from towpath.storage.calls.wire import Fence, JobSpec
 
 Status = Literal["open", "ok", "failed", "timed_out"]
 Key = tuple[str, str, int]  # an entry's kind, name and occurrence
+
+
+class Undo(Struct, omit_defaults=True, gc=False):
+    """The job that undoes a step. It is empty for a step that is only beginning."""
+
+    options: Stored | None = None
+    payload: str | None = None
 
 
 class Entry(Struct, array_like=True, eq=False, gc=False):
@@ -30,6 +39,7 @@ class Entry(Struct, array_like=True, eq=False, gc=False):
     cancelled_after: int | None = None
     cancelled_at: float | None = None
     within: str | None = None
+    undo: Undo | None = None  # until it has been sent
 
     @property
     def key(self) -> Key:
@@ -47,9 +57,28 @@ class Write(Struct, omit_defaults=True, gc=False):
     cancelled_after: int | None = None
     cancelled_at: float | None = None
     within: str | None = None
+    undo: Undo | None = None
     status: Status | None = None
     turn: int | None = None
     run: int = 0  # its run's place in the call, from 1
+
+
+class Emitted(Struct, omit_defaults=True, gc=False):
+    number: int
+    step: str | None
+    value: str | None = None  # None makes the step's earlier output void
+    digest: int | None = None
+    run: int = 0
+
+
+class PastOutput(Struct):
+    """What earlier runs have emitted."""
+
+    last: int = 0
+    size: int = 0
+    steps: set[str] = set()  # those with output that is not void
+    # Of the values from outside steps that this run will come to again. A sealed one comes whole.
+    digests: list[int | str] = []
 
 
 class Ask(Struct, omit_defaults=True):
@@ -78,6 +107,7 @@ class Record(Struct, gc=False):
     writes: list[Write]
     values: list[str]  # one for each write, empty where it has none
     waits: Waits | None = None
+    output: Sequence[Emitted] = ()
 
 
 class Recorded(Struct):
@@ -86,6 +116,7 @@ class Recorded(Struct):
     # When the whole journal is read: the waits that have no answer, and the joins that are closed.
     open: list[Key] = []
     joined: list[str] = []
+    output: PastOutput | None = None
 
 
 class _Run(Struct, omit_defaults=True, gc=False):
@@ -104,13 +135,16 @@ _STORED = Recorded()
 
 
 def record(records: list[Record]) -> Operation[list[Recorded]]:
-    runs, writes, values = [], [], []
+    runs, writes, values, output = [], [], [], []
     for place, each in enumerate(records, 1):
         runs.append(_Run(each.fence.job_id, each.fence.token, each.fence.worker_id, each.waits))
         for write in each.writes:
             write.run = place
         writes += each.writes
         values += each.values
+        for emitted in each.output:
+            emitted.run = place
+            output.append(emitted)
 
     def shared_out(data: bytes) -> list[Recorded]:
         reply = reading(_Reply)(data)
@@ -125,6 +159,7 @@ def record(records: list[Record]) -> Operation[list[Recorded]]:
         msgspec.json.encode(runs),
         msgspec.json.encode(writes) if writes else None,
         "\x1e".join(values),
+        msgspec.json.encode(output) if output else None,
         reply=shared_out,
         repeatable=True,
     )
@@ -158,10 +193,6 @@ def pledge_step(fence: Fence, write: Write, value: str) -> Operation[str]:
 def pledge_checkpoint(
     fence: Fence, cursor: str, group: str | None, specs: list[JobSpec]
 ) -> Operation[tuple[str, list[Enqueued]]]:
-    def decode(data: bytes) -> tuple[str, list[Enqueued]]:
-        transaction, added = decoder(tuple[str, Raw])(data)
-        return transaction, produce.enqueued(bytes(added))
-
     return operation(
         "pledge_checkpoint_v1",
         *astuple(fence),
@@ -169,8 +200,13 @@ def pledge_checkpoint(
         group,
         *produce.batch(specs),
         produce.any_dependent(specs),
-        reply=decode,
+        reply=_pledged,
     )
+
+
+def _pledged(data: bytes) -> tuple[str, list[Enqueued]]:
+    transaction, added = decoder(tuple[str, Raw])(data)
+    return transaction, produce.enqueued(bytes(added))
 
 
 def open_transactions(ids: list[str]) -> Operation[list[str]]:

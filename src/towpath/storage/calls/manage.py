@@ -1,14 +1,17 @@
 """What an operator changes."""
 
+from dataclasses import replace
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from towpath.model import checks, filters
 from towpath.model.options import UNSET, Rate, Unset, check_rate, stored_limits
-from towpath.storage.calls.operation import Operation, decoder, operation, reading
+from towpath.model.records import Enqueued
+from towpath.storage.calls import produce
+from towpath.storage.calls.operation import Operation, decoder, operation, query, reading
 
-Action = Literal["cancel", "update", "replay", "purge"]
+Action = Literal["cancel", "update", "replay", "purge", "erase"]
 Changes = dict[str, object]
 
 
@@ -22,6 +25,42 @@ class Changed(Struct):
     running: int
     busy: list[int]
     refused: list[Refused]
+
+
+class Erased(Struct):
+    done: int
+    left: list[int]  # they are running or locked, or have relatives
+    relatives: list[int]
+
+
+def erase(ids: list[int]) -> Operation[Erased]:
+    return operation("erase_v1", ids, reply=reading(Erased), repeatable=True)
+
+
+class StoredText(Struct):
+    row: str
+    was: str  # a digest, by which a change since is noticed
+    text: str
+
+
+class Stale(Struct):
+    kind: str
+    rows: list[StoredText]
+    next: Raw  # null after a column's last page
+
+
+def read_to_reseal(source: int, after: bytes) -> Operation[Stale | None]:
+    page = query("read_to_reseal_v1", source, after, reply=decoder(Stale | None))
+    return replace(page, stays_sealed=True)
+
+
+def write_resealed(source: int, rows: list[StoredText]) -> Operation[int]:
+    return operation("write_resealed_v1", source, json.encode(rows), reply=reading(int))
+
+
+def rerun(job_id: int, from_step: str | None) -> Operation[list[Enqueued]]:
+    name = checks.optional_name("from_step", from_step)
+    return operation("rerun_v1", job_id, name, reply=produce.enqueued)
 
 
 def on_job(action: Literal["cancel", "replay", "purge", "run_now"], job_id: int) -> Operation[bool]:

@@ -24,6 +24,7 @@ class Operation(Generic[T]):
     arguments: tuple[bytes | None, ...]
     decode: Callable[[bytes], T]
     repeatable: bool = False  # harmless to send again when its reply is lost
+    stays_sealed: bool = False  # its reply is wanted as it is stored
 
 
 def operation(

@@ -12,6 +12,7 @@ import msgspec
 from towpath.errors import InvalidInput
 from towpath.model import checks, codec, filters
 from towpath.model.figures import Branch
+from towpath.model.keys import JobKey
 from towpath.model.records import (
     Activity,
     DlqGroup,
@@ -87,6 +88,14 @@ def get_job(job_id: int) -> Operation[JobInfo | None]:
         checks.job_id(job_id),
         reply=lambda reply: None if reply == b"null" else job_info(reply),
     )
+
+
+def job_with_key(key: JobKey) -> Operation[int | None]:
+    return query("job_with_key_v1", key.type, key.key, key.queue, reply=decoder(int | None))
+
+
+def last_output(job_id: int) -> Operation[int | None]:
+    return query("last_output_v1", job_id, reply=decoder(int | None))
 
 
 def history(job_id: int) -> Operation[list[RunInfo]]:

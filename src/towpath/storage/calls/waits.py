@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from towpath.errors import WrongStatus, no_such_job
-from towpath.model import checks, values
-from towpath.model.family import Family, Steps
+from towpath.model import checks, codec, exceptions, sealed, values
+from towpath.model.family import Family, StepInfo, StepRow, Steps
 from towpath.model.records import Enqueued
 from towpath.storage.calls import produce
 from towpath.storage.calls.operation import Operation, operation, query, reading
@@ -94,6 +94,26 @@ def get_family(job_id: int, most: int | None = None) -> Operation[Family]:
 
 def get_steps(job_id: int, most: int = 100) -> Operation[Steps]:
     return query("get_steps_v1", checks.job_id(job_id), most, reply=reading(Steps))
+
+
+def get_whole_steps(job_id: int) -> Operation[list[StepInfo]]:
+    def described(reply: bytes) -> list[StepInfo]:
+        return [_step_info(row) for row in reading(Steps)(reply).steps]
+
+    return query("get_steps_v1", job_id, None, reply=described)
+
+
+def _step_info(row: StepRow) -> StepInfo:
+    value, error = None, row.error
+    if sealed.is_unopened(row.value) and row.status == "failed":
+        error = "sealed"
+    elif row.value is not None and row.status == "failed":
+        error = msgspec.json.decode(row.value, type=exceptions.StoredError).error
+    elif row.value is not None and row.status != "cancelled":
+        value = codec.decode(row.kind, row.value)
+    return StepInfo(
+        row.name, row.kind, row.status, value, error, row.began_at, row.ended_at, row.undo_id
+    )
 
 
 def on_family(action: Literal["cancel", "replay"], job_id: int) -> Operation[bool]:

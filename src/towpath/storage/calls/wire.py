@@ -139,6 +139,7 @@ class WorkerSpec(Struct):
     global_concurrency: int | None
     lease: float
     declared: dict[str, Declared] = {}
+    has_cipher: bool = False
 
 
 class Recovered(Struct):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from towpath.model.sealed import Cipher
 from towpath.storage.locate.location import Location, locate
 from towpath.storage.locate.secrecy import HidingFrames
 
@@ -26,6 +27,7 @@ class Settings:
     pool_size: int
     timeout: float
     password: Callable[[], str] | None = field(default=None, repr=False)
+    cipher: Cipher | None = field(default=None, repr=False)
     role: str | None = None  # to act as, in place of the one that logs in
     made_in: str | None = None  # the file that made the Queue, from which its project is found
 

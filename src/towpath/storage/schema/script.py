@@ -18,7 +18,7 @@ from towpath.model import checks
 OLDEST_READER = 2
 OLDEST_WORKER = 3  # and whose workers do
 
-_ROLES = ("produce", "work", "waits", "lines", "quotas", "maintenance", "operate", "read")
+_ROLES = ("produce", "work", "waits", "lines", "quotas", "maintenance", "operate", "repair", "read")
 _FIRST = ("protocol.sql", "base.sql", "types.sql", "runnable.sql", "views.sql", "copies.sql")
 _LAST = ("tidy.sql", "plans.sql")
 
@@ -72,7 +72,7 @@ def entry_points() -> dict[str, list[str]]:
     """The types of each entry point's arguments, as its function declares them."""
     found = {}
     for definition in _functions().split("CREATE OR REPLACE FUNCTION ")[1:]:
-        if marked := re.search(r"\nCALL _entry_point\('(\w+)'\)", definition):
+        if marked := re.search(r"\nCALL _entry_point\('(\w+)'", definition):
             parameters = definition.partition(")")[0]
             found[marked[1]] = re.findall(r"[(,]\s*\w+ ([\w\[\]]+)", parameters)
     return found

@@ -16,6 +16,7 @@ from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
 from towpath.runtime.platform import Lock, can_wait_on_sockets, new_future, on_reactor
 from towpath.runtime.reactor import closed
+from towpath.storage import sealing
 from towpath.storage.calls.operation import Operation, as_procedure
 from towpath.storage.failures import Contended, NotSent
 from towpath.storage.transport.connection import Connection
@@ -95,7 +96,7 @@ class Coalescer(Generic[Item, Reply]):
         deadline = Deadline(database.settings.timeout)
         entry = _Entry(item, size, future, deadline, future.set_running_or_notify_cancel)
         if loan and database.prepared and can_wait_on_sockets() and not on_reactor():
-            operation = self._build([item])
+            operation = sealing.seal(database.settings.cipher, self._build([item]))
             within = min(self._patience, deadline.for_locks())
             statement = as_procedure(database.settings.schema, operation, within)
             if loan.take(entry):

@@ -13,6 +13,7 @@ from towpath.errors import ConfigurationError, SchemaError, TowpathError
 from towpath.runtime.blocking import result_of
 from towpath.runtime.clock import monotonic
 from towpath.runtime.reactor import Reactor
+from towpath.storage import sealing
 from towpath.storage.calls.operation import Operation, as_procedure
 from towpath.storage.failures import (
     ConnectionLost,
@@ -57,10 +58,11 @@ class Database:
         self._spare = Pool(self._pools, self._connect_within, 1)
 
     async def call(self, operation: Operation[T], *, urgent: bool = False) -> T:
-        deadline = Deadline(self.settings.timeout)
+        deadline, cipher = Deadline(self.settings.timeout), self.settings.cipher
+        operation = sealing.seal(cipher, operation)
         reply = self.reactor.submit(self._reply(operation, deadline, urgent=urgent))
         # Decoded by the caller, so that a large page does not hold up the reactor.
-        return operation.decode(await result_of(reply))
+        return sealing.decode(cipher, operation, await result_of(reply))
 
     def stop(self) -> Future[None]:
         self.reactor.soon(self.close_idle)
@@ -85,7 +87,9 @@ class Database:
         """
         if not isinstance(timeout, Deadline):
             timeout = Deadline(timeout or self.settings.timeout, per_step=bool(timeout))
-        return operation.decode(await self._reply(operation, timeout, pool, urgent, begun))
+        operation = sealing.seal(cipher := self.settings.cipher, operation)
+        reply = await self._reply(operation, timeout, pool, urgent, begun)
+        return sealing.decode(cipher, operation, reply)
 
     @contextlib.contextmanager
     def own_pool(self, *, first: bool = False) -> Iterator[Pool]:

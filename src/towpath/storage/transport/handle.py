@@ -8,11 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from towpath.errors import ConfigurationError, JobNotFound
+from towpath.model import checks
+from towpath.model.keys import JobKey, JobRef, no_job_with
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import result_of
 from towpath.runtime.platform import Lock
-from towpath.storage.calls import produce
+from towpath.storage import sealing
+from towpath.storage.calls import produce, read
 from towpath.storage.calls.operation import Operation
+from towpath.storage.calls.waiting import Seen
 from towpath.storage.calls.wire import JobSpec
 from towpath.storage.locate.settings import Address, Settings, Target
 from towpath.storage.transport import borrowed, migrate
@@ -124,14 +128,18 @@ class Handle:
         if connection is not None:
             run = borrowed.runner(connection)
             await self._prepare_for_caller()
-            return await run(self.settings.schema, operation)
+            return await run(self.settings.schema, self.through_cipher(operation))
         if self.test_connection is not None and not self.lent:
             await self._prepare_for_caller()
-            return await call_in_test(self.test_connection, self.settings.schema, operation)
+            return await call_in_test(
+                self.test_connection, self.settings.schema, self.through_cipher(operation)
+            )
         if self.lent or not (found := await self.enclosing()):
             return await self.database.call(operation)
         if found.is_test:
-            return await call_in_test(found.connection, self.settings.schema, operation)
+            return await call_in_test(
+                found.connection, self.settings.schema, self.through_cipher(operation)
+            )
         try:
             return await self.database.call(operation)
         except JobNotFound as error:
@@ -139,6 +147,9 @@ class Handle:
                 f"{error} If the transaction around this call has enqueued it, make the call "
                 "after the commit."
             ) from None
+
+    def through_cipher(self, operation: Operation[T]) -> Operation[T]:
+        return sealing.through(self.settings.cipher, operation)
 
     async def _prepare_for_caller(self) -> None:
         # A caller that has migrated may not have committed yet, and would then wait for itself.
@@ -152,9 +163,24 @@ class Handle:
             return [await shared.call(spec, len(spec.payload))]
         return await self.call(produce.enqueue(specs), connection)
 
-    async def wait(self, job_id: int, timeout: float) -> bytes:
-        """The reply of `get_job`, once the job has ended or the time is up."""
-        return await result_of(self._opened().waiters.add(job_id, timeout))
+    async def wait(
+        self, job_id: int, timeout: float, seen: Seen | None = None, at_once: bool = True
+    ) -> bytes:
+        """As `Waiters.add`."""
+        return await result_of(self._opened().waiters.add(job_id, timeout, seen, at_once))
+
+    async def find(self, job: JobRef, connection: object = None) -> int | None:
+        """Its id. A key is looked up in the transaction that may have enqueued its job."""
+        if not isinstance(job, JobKey):
+            return checks.job_id(job)
+        connection = await self.application_transaction() if connection is None else connection
+        return await self.call(read.job_with_key(job), connection)
+
+    async def id_of(self, job: JobRef, connection: object = None) -> int:
+        if (id := await self.find(job, connection)) is None:
+            assert isinstance(job, JobKey)
+            raise no_job_with(job)
+        return id
 
     async def migrate(self, connection: object = None) -> bool:
         if connection is None:

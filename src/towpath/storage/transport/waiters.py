@@ -1,4 +1,4 @@
-"""One poll for everyone in a process who waits for a job to end.
+"""One poll for everyone in a process who waits for a job to end, or follows one.
 
 A notification for each ending would cost every job a global lock at commit.
 """
@@ -17,6 +17,7 @@ from towpath.storage.transport.database import Database
 _LARGEST_POLL = 1000
 # Powers of two, so that the looks of all waiters fall on the same few instants.
 _INTERVALS = [2.0**power for power in range(-8, 0)]
+_FOLLOWING = 2.0**-5  # the shortest for a follower, which asks again as soon as it has had news
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +26,11 @@ class _Waiter:
     since: float
     until: float
     reply: Future[bytes]
+    seen: waiting.Seen | None
 
     def next_look(self, now: float) -> float:
         """The longer it has waited, the less often."""
-        wanted = (now - self.since) / 8
+        wanted = max((now - self.since) / 8, _FOLLOWING if self.seen else 0)
         interval = next((each for each in _INTERVALS if each >= wanted), _INTERVALS[-1])
         look = _round_up(now, interval)
         return look if look <= self.until else _round_up(self.until, _INTERVALS[0])
@@ -47,16 +49,21 @@ class Waiters:
         self._arrived = asyncio.Event()
         self._polling: asyncio.Task[None] | None = None
 
-    def add(self, job_id: int, timeout: float) -> Future[bytes]:
-        """Gives the reply of `get_job`, once the job has ended or the time is up."""
+    def add(
+        self, job_id: int, timeout: float, seen: waiting.Seen | None, at_once: bool
+    ) -> Future[bytes]:
+        """Gives the reply of `get_job`, once the job has ended or the time is up. With `seen` it
+        gives News instead, and also as soon as there is any.
+        """
         now = monotonic()
-        waiter = _Waiter(job_id, now, now + timeout, new_future())
-        if not self._database.reactor.soon(self._admit, waiter):
+        waiter = _Waiter(job_id, now, now + timeout, new_future(), seen)
+        look_at = 0 if at_once else waiter.next_look(now)
+        if not self._database.reactor.soon(self._admit, waiter, look_at):
             waiter.reply.set_exception(closed())
         return waiter.reply
 
-    def _admit(self, waiter: _Waiter) -> None:
-        self._by_time.setdefault(0, []).append(waiter)
+    def _admit(self, waiter: _Waiter, look_at: float) -> None:
+        self._by_time.setdefault(look_at, []).append(waiter)
         self._arrived.set()
         if self._polling is None or self._polling.done():
             self._polling = self._database.reactor.spawn(self._poll())
@@ -87,7 +94,8 @@ class Waiters:
         now = monotonic()
         ids = [waiter.job_id for waiter in waiters]
         overdue = [waiter.until <= now for waiter in waiters]
-        found = await self._database.execute(waiting.ended_among(ids, overdue))
+        seen = [waiter.seen for waiter in waiters]
+        found = await self._database.execute(waiting.ended_among(ids, overdue, seen))
         now = monotonic()
         for place, waiter in enumerate(waiters[: found.looked_at], 1):
             if place in found.jobs:

@@ -10,7 +10,8 @@
 --   The procedure _call_cancel_v1 is a transaction of its own, in one round trip and with no session
 --   state. It commits before the reply is sent, so a frozen client holds no lock. On the way in, _reply
 --   may hold a lock timeout, from a client whose deadline is nearer than the default.
-CREATE OR REPLACE PROCEDURE _entry_point(_name text) LANGUAGE plpgsql AS $define$
+-- For a call that stores the application's documents, _sample is an expression that gives one of them.
+CREATE OR REPLACE PROCEDURE _entry_point(_name text, _sample text = NULL) LANGUAGE plpgsql AS $define$
 DECLARE
     _function text := '_' || regexp_replace(_name, '_v[0-9]+$', '');
     _parameters text;
@@ -24,9 +25,10 @@ BEGIN
         CREATE OR REPLACE FUNCTION _%s(%s) RETURNS json
         LANGUAGE plpgsql SET search_path FROM CURRENT AS $body$
         BEGIN
+            %s
             RETURN to_json(%s(%s));
         END $body$
-    $function$, _name, _parameters, _function, _arguments);
+    $function$, _name, _parameters, 'PERFORM _check_sealing(' || _sample || ');', _function, _arguments);
     EXECUTE format($procedure$
         CREATE OR REPLACE PROCEDURE _call_%1$s(%2$s) LANGUAGE plpgsql AS $body$
         BEGIN
@@ -42,3 +44,21 @@ BEGIN
         END $body$
     $procedure$, _name, concat_ws(', ', 'INOUT _reply text', nullif(_parameters, '')), _arguments);
 END $define$;
+
+-- How a sealed document begins; see model/sealed.py.
+CREATE OR REPLACE FUNCTION _seal_mark() RETURNS text LANGUAGE sql IMMUTABLE AS $$ SELECT E'"\\u0073ealed' $$;
+
+-- The first sealed document marks the schema, and from then on clients may store no clear one. SQL's own
+-- `enqueue` has no cipher and does not come this way.
+CREATE OR REPLACE FUNCTION _check_sealing(_sample text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF _sample = '' OR (starts_with(_sample, _seal_mark()) <> EXISTS (SELECT FROM sealing)) IS NOT TRUE THEN
+        RETURN;
+    ELSIF starts_with(_sample, _seal_mark()) THEN
+        INSERT INTO sealing DEFAULT VALUES;
+    ELSE
+        RAISE EXCEPTION USING ERRCODE = 'TP006', MESSAGE =
+            'This schema is sealed, and this process has no cipher, so it may store nothing in it. Give its Queue '
+            'the same cipher= as the others have. On the command line, name that Queue by --app.';
+    END IF;
+END $$;

@@ -56,7 +56,7 @@ SELECT j.id, j.queue, j.type,
        CASE WHEN put_off.unhandled IS NOT NULL THEN 'a worker that has its handler' WHEN put_off.awaiting THEN (
            SELECT string_agg(words, ', and ') FROM (
                SELECT words FROM _awaited WHERE job_id = j.id LIMIT 5) few) END AS waiting_for,
-       j.expires_at
+       j.expires_at, j.undo_of, j.rerun_of, j.rerun_ids[cardinality(j.rerun_ids)] AS rerun_as
 FROM job j JOIN _place p USING (id) LEFT JOIN scheduled put_off USING (id);
 
 CREATE OR REPLACE VIEW stats AS

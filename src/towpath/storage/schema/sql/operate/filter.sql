@@ -11,19 +11,31 @@ CREATE TYPE job_filter AS (
     parent bigint, worker bigint, since timestamptz, until timestamptz,
     statuses text[], error text COLLATE "C",
     ended_by timestamptz,  -- leaves out a job that ended later than this
-    payload jsonb,
+    payload jsonb, headers jsonb,
     search text COLLATE "C",  -- a regular expression
     -- Plain text that a match must hold, which rules out most jobs far more cheaply than the two above.
     payload_hint text COLLATE "C", search_hint text COLLATE "C"
 );
 
--- The payload comes as a string, since it may hold what jsonb cannot.
+-- The payload and the headers come as strings, since they may hold what jsonb cannot.
 CREATE OR REPLACE FUNCTION _job_filter(_given jsonb) RETURNS job_filter LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _only job_filter := jsonb_populate_record(NULL::job_filter, _given - 'payload');
+    _only job_filter := jsonb_populate_record(NULL::job_filter, _given - '{payload, headers}'::text[]);
 BEGIN
     _only.payload := _comparable(_given ->> 'payload');
+    _only.headers := _comparable(_given ->> 'headers');
     RETURN _only;
+END $$;
+
+-- Answering that nothing matches would be untrue.
+CREATE OR REPLACE FUNCTION _refuse_sealed(_only job_filter) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (_only.payload IS NOT NULL OR _only.search IS NOT NULL OR _only.error ~ ':(?! sealed$)')
+       AND EXISTS (SELECT FROM sealing) THEN
+        PERFORM _refuse('input',
+            'Payloads and error messages are sealed here, so they cannot be searched. Filter by a header, a dedup key, '
+            'a lane or an error''s class.');
+    END IF;
 END $$;
 
 -- JSON as jsonb, which has no NUL, no lone surrogate and no number past its range. For a document that
@@ -66,6 +78,7 @@ RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
               AND (_only.parent IS NULL OR j.parent_id = _only.parent)
               AND (_only.since IS NULL OR j.enqueued_at >= _only.since)
               AND (_only.until IS NULL OR j.enqueued_at < _only.until)) IS NOT TRUE THEN false
+        WHEN _only.headers IS NOT NULL AND (j.headers IS NULL OR NOT _comparable(j.headers::text) @> _only.headers) THEN false
         WHEN _only.payload IS NOT NULL AND (
             strpos(j.payload::text COLLATE "C", _only.payload_hint) = 0
             OR NOT _has_fields(_comparable(j.payload::text), _only.payload)) THEN false
@@ -119,6 +132,9 @@ BEGIN
     ELSIF _only.parent IS NOT NULL THEN
         RETURN ARRAY(SELECT id FROM job WHERE (parent_id, id) < (_only.parent, _before) AND parent_id >= _only.parent
                      ORDER BY parent_id DESC, id DESC LIMIT _count);
+    ELSIF _only.dedup IS NOT NULL THEN
+        RETURN ARRAY(SELECT id FROM job WHERE (dedup_key, id) < (_only.dedup, _before) AND dedup_key >= _only.dedup
+                     ORDER BY dedup_key DESC, id DESC LIMIT _count);
     ELSIF _only.lane IS NOT NULL THEN
         RETURN ARRAY(SELECT id FROM job WHERE (lane, id) < (_only.lane, _before) AND lane >= _only.lane
                      ORDER BY lane DESC, id DESC LIMIT _count);
@@ -168,6 +184,7 @@ DECLARE
     _candidates bigint[];
     _deadline timestamptz := clock_timestamp() + interval '2 seconds';  -- huge payloads are slow to read
 BEGIN
+    PERFORM _refuse_sealed(_only);
     ids := '{}';
     next := coalesce(_before, 9223372036854775807);
     -- A small queue is read whole, so that another's flood cannot hide its jobs.

@@ -169,7 +169,9 @@ DECLARE
     _awaiting boolean;
     _was_blocking boolean;
 BEGIN
-    IF _job.schedule IS NOT NULL THEN
+    IF _why_final(_job) IS NOT NULL THEN
+        RETURN _why_final(_job);
+    ELSIF _job.schedule IS NOT NULL THEN
         SELECT * INTO _schedule FROM schedule WHERE name = _job.schedule FOR UPDATE;
         IF _schedule.last_job_id <> _job.id AND _is_busy(_schedule) THEN
             RETURN format('job %s is unfinished, and the ticks of the schedule %L must not overlap',
@@ -183,6 +185,7 @@ BEGIN
         UPDATE schedule SET last_job_id = _job.id WHERE name = _job.schedule;
     END IF;
     _awaiting := _reopen_waits(_job.id, _with_awaited);
+    PERFORM _restart_output(ARRAY[_job.id]);
     WITH revived AS (
         DELETE FROM ended WHERE id = _job.id RETURNING status
     ), let_go AS (
@@ -232,7 +235,8 @@ BEGIN
     _reason := _revive(_job, true);
     IF _reason IS NOT NULL THEN
         PERFORM _refuse('status', format(
-            'Job %s stays in the DLQ, because %s. Replay it once that job has ended.', _id, _reason));
+            'Job %s stays in the DLQ, because %s.%s', _id, _reason,
+            CASE WHEN _why_final(_job) IS NULL THEN ' Replay it once that job has ended.' END));
     END IF;
     PERFORM _follow_up(_floor => _floor);
     RETURN true;
@@ -252,6 +256,8 @@ BEGIN
             ) listed WHERE f.expires_at IS NOT NULL))
     ), runs AS (
         DELETE FROM run WHERE job_id = ANY (_ids)
+    ), emitted AS (
+        DELETE FROM output WHERE job_id = ANY (_ids)
     ), debounced AS (
         DELETE FROM debounce WHERE id = ANY (ARRAY(SELECT id FROM forgotten WHERE dedup_key IS NOT NULL))
     ), spending AS (
@@ -278,6 +284,22 @@ BEGIN
         ) held WHERE f.dedup_key IS NOT NULL));
 END $$;
 
+-- For locked jobs that have ended.
+CREATE OR REPLACE FUNCTION _purge_ended(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _job record;
+BEGIN
+    FOR _job IN
+        SELECT id, queue, lane FROM ended CROSS JOIN LATERAL (SELECT queue, lane FROM job WHERE id = ended.id LIMIT 1) job
+        WHERE id = ANY (_ids) AND status = 'dlq'
+    LOOP
+        INSERT INTO tally (queue, dlq) VALUES (_job.queue, -1);
+        DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _job.id);
+        PERFORM _signal(_job.queue, _job.lane, 0) WHERE FOUND;
+    END LOOP;
+    PERFORM _forget(_ids);
+END $$;
+
 CREATE OR REPLACE FUNCTION _purge(_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _job job := _lock_job(_id);
@@ -289,20 +311,12 @@ BEGIN
             'Job %s has a result that job %s has yet to read. Purge it once that job has completed or '
             'been cancelled, or purge that job first.', _id, _reader));
     END IF;
-    CASE _state
-        WHEN 'running' THEN
-            PERFORM _refuse('status', format(
-                'Job %s is processing. Cancel it, and purge it once it has ended.', _id));
-        WHEN 'withdrawn' THEN
-            PERFORM _end_withdrawn(ARRAY[_id], 'purged');
-        ELSE
-            INSERT INTO tally (queue, dlq) SELECT _job.queue, -1 FROM ended WHERE id = _id AND status = 'dlq';
-            DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _id);
-            IF FOUND THEN
-                PERFORM _signal(_job.queue, _job.lane, 0);
-            END IF;
-    END CASE;
-    PERFORM _forget(ARRAY[_id]);
+    IF _state = 'running' THEN
+        PERFORM _refuse('status', format('Job %s is processing. Cancel it, and purge it once it has ended.', _id));
+    ELSIF _state = 'withdrawn' THEN
+        PERFORM _end_withdrawn(ARRAY[_id], 'purged');
+    END IF;
+    PERFORM _purge_ended(ARRAY[_id]);
     RETURN true;
 END $$;
 CALL _entry_point('purge_v1');

@@ -53,7 +53,7 @@ BEGIN
     PERFORM _follow_up(_floor => _floor);
     RETURN json_build_object('done', _done, 'running', _running, 'busy', _busy, 'refused', _refused);
 END $$;
-CALL _entry_point('change_jobs_v1');
+CALL _entry_point('change_jobs_v1', '_changes ->> ''payload''');
 
 CREATE OR REPLACE FUNCTION _refusal(_id bigint, _reason text) RETURNS json
 LANGUAGE sql STABLE AS $$ SELECT json_build_object('id', _id, 'reason', _reason) $$;

@@ -155,4 +155,4 @@ BEGIN
     END IF;
     RETURN to_json(_store_jobs(_jobs, _split_payloads(_payloads), _dedup));
 END $$;
-CALL _entry_point('enqueue_v2');
+CALL _entry_point('enqueue_v2', '_payloads');

@@ -19,7 +19,7 @@ BEGIN
     PERFORM _notify('schedule', '');
     RETURN true;
 END $$;
-CALL _entry_point('set_schedules_v1');
+CALL _entry_point('set_schedules_v1', '_given #>> ''{0, job, payload}''');
 
 CREATE OR REPLACE FUNCTION _unschedule(_name text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN

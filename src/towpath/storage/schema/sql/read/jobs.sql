@@ -14,7 +14,7 @@ BEGIN
         SELECT id, queue, type, status, payload::text, result::text, cursor::text, progress::text,
                headers::text, priority, lane, dedup, attempts, max_attempts, deferrals, enqueued_at,
                scheduled_for, due_at, started_at, ended_at, worker_id, last_error, parent_id,
-               waiting_for, expires_at, _spent_by(ARRAY[id]) AS spent
+               waiting_for, expires_at, undo_of, rerun_of, rerun_as, _spent_by(ARRAY[id]) AS spent
         FROM jobs WHERE id = _id
     ) shown);
 END $$;
@@ -30,7 +30,7 @@ BEGIN
                NULL AS result, NULL AS cursor, NULL AS progress, NULL AS headers, priority, lane, dedup,
                attempts, max_attempts, deferrals, enqueued_at, scheduled_for, due_at, started_at,
                ended_at, worker_id, left(split_part(last_error, E'\n', 1), 200) AS last_error,
-               parent_id, waiting_for, expires_at
+               parent_id, waiting_for, expires_at, undo_of, rerun_of, rerun_as
         FROM jobs WHERE id = _id
     ) shown);
 END $$;
@@ -114,6 +114,7 @@ DECLARE
     _keys text[];
     _resume text;
 BEGIN
+    PERFORM _refuse_sealed(_only);
     SELECT coalesce(array_agg(id), '{}'), array_agg(json_build_array(ended_at, id)::text) INTO _ids, _keys
     FROM (
         SELECT id, ended_at FROM (

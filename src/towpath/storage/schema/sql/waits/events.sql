@@ -27,7 +27,7 @@ BEGIN
     PERFORM _notify('work', _queue);
     RETURN json_build_object('status', 'unfinished', 'first', NOT _late);
 END $$;
-CALL _entry_point('send_event_v1');
+CALL _entry_point('send_event_v1', '_value');
 
 -- It runs as the owner, since a sender has no right to delete from the journal.
 CREATE OR REPLACE FUNCTION _commit_event() RETURNS trigger

@@ -13,22 +13,25 @@ BEGIN
     WITH sent AS MATERIALIZED (
         SELECT _ids[run] AS job_id, * FROM ROWS FROM (json_to_recordset(_entries) AS (
             run int, kind text, name text, occurrence int, status text, turn int, given boolean, final boolean,
-            cancelled_after int, cancelled_at float8, within text)) WITH ORDINALITY
+            cancelled_after int, cancelled_at float8, within text, undo json)) WITH ORDINALITY
         WHERE _ids[run] IS NOT NULL
     ), written AS (
         INSERT INTO journal AS old (
             job_id, kind, name, occurrence, status, turn, given, final, cancelled_after, cancelled_at, within,
-            stored_at, value)
+            stored_at, value, undo)
         SELECT job_id, kind, name, occurrence, coalesce(status, 'open'), turn, given IS TRUE, final IS TRUE,
-               cancelled_after, cancelled_at, within, clock_timestamp(), nullif(_values[ordinality], '')
+               cancelled_after, cancelled_at, within, clock_timestamp(), nullif(_values[ordinality], ''), undo
         FROM sent
         ON CONFLICT (job_id, kind, name, occurrence) DO UPDATE
         SET status = CASE WHEN old.turn IS NULL THEN excluded.status ELSE old.status END,
-            turn = coalesce(old.turn, excluded.turn), value = coalesce(old.value, excluded.value),
+            value = CASE WHEN old.turn IS NULL THEN excluded.value ELSE old.value END,
+            stored_at = CASE WHEN old.turn IS NULL THEN excluded.stored_at ELSE old.stored_at END,
+            undo = CASE WHEN old.turn IS NULL THEN coalesce(excluded.undo, old.undo) ELSE old.undo END,
+            turn = coalesce(old.turn, excluded.turn),
             given = old.given OR excluded.given, final = old.final OR excluded.final,
             cancelled_after = coalesce(old.cancelled_after, excluded.cancelled_after),
             cancelled_at = coalesce(old.cancelled_at, excluded.cancelled_at),
-            within = coalesce(old.within, excluded.within)
+            within = coalesce(excluded.within, old.within)
     )
     SELECT array_agg(job_id) INTO _renewed FROM sent WHERE kind = 'step' AND status = 'ok';
     UPDATE job SET attempts = 0, crashes = 0, crashes_alone = 0, setback = NULL
@@ -58,7 +61,9 @@ DECLARE
     _entries json[] := '{}';
 BEGIN
     FOR _entry IN
-        SELECT * FROM journal WHERE job_id = _id AND kind = ANY (_kinds) AND (_turn IS NULL OR turn >= _turn) ORDER BY turn
+        SELECT * FROM journal WHERE job_id = _id AND kind = ANY (_kinds) AND (_turn IS NULL OR turn >= _turn)
+        AND coalesce(turn, cancelled_after) IS NOT NULL  -- any other is only there to be shown
+        ORDER BY turn
     LOOP
         _value := CASE WHEN _budget > 0 THEN _value_of(_entry) END;
         _budget := _budget - coalesce(octet_length(_value), 0);
@@ -90,10 +95,10 @@ BEGIN
 END $$;
 CALL _entry_point('read_values_v1');
 
--- Serves many runs in one commit: it writes their entries, and for each that has `waits` it also
+-- Serves many runs in one commit: it writes their entries and output, and for each that has `waits` it also
 -- begins, leaves and answers those. A run is 'stored', 'refused' if it was fenced, or 'busy'. Only a
 -- run that comes alone waits for a lock, since waiting while holding others' could deadlock.
-CREATE OR REPLACE FUNCTION _record(_runs json, _entries json, _values text) RETURNS json
+CREATE OR REPLACE FUNCTION _record(_runs json, _entries json, _values text, _output json = NULL) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     _ids bigint[];
@@ -123,6 +128,9 @@ BEGIN
     ) locked;
     IF _entries IS NOT NULL THEN
         PERFORM _write_entries(_ids, _entries, _split_payloads(_values));
+    END IF;
+    IF _output IS NOT NULL THEN
+        PERFORM _write_output(_ids, _output);
     END IF;
     IF _waiting > 0 THEN
         FOR _run IN
@@ -156,6 +164,7 @@ BEGIN
     END IF;
     RETURN json_build_object(
         'entries', _read_entries(_id, _turn, _budget),
+        'output', CASE WHEN _turn IS NULL THEN _past_output(_id) END,
         'open', CASE WHEN _turn IS NULL THEN ARRAY(
             SELECT json_build_array(kind, name, occurrence) FROM wait
             WHERE job_id = _id AND awaited AND kind IN ('join', 'event', 'sleep')) ELSE '{}' END,
@@ -165,15 +174,21 @@ END $$;
 
 -- Forgets the failures and cancellations that the handlers of these jobs have not acted on, so that
 -- the next run makes those calls again. For the jobs in _handed_back, which a stopping worker
--- released, it forgets only the cancellations, since the shutdown may have caused them.
+-- released, it forgets only the cancellations, since the shutdown may have caused them. A step that
+-- failed or can be undone only loses its turn, so that an operator still sees it.
 CREATE OR REPLACE FUNCTION _forget_failures(_ids bigint[], _handed_back bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     WITH unheeded AS MATERIALIZED (
-        SELECT ctid, status = 'open' OR (status = 'failed' AND job_id = ANY (_ids)) IS TRUE AS is_void FROM journal
+        SELECT ctid, status = 'open' OR (status = 'failed' AND job_id = ANY (_ids)) IS TRUE AS is_void,
+               kind = 'step' AND (status = 'failed' OR undo IS NOT NULL) AS is_shown
+        FROM journal
         WHERE job_id = ANY (_ids || _handed_back) AND NOT final AND (status = 'failed' OR cancelled_after IS NOT NULL)
     ), deleted AS (
-        DELETE FROM journal WHERE ctid = ANY (ARRAY(SELECT ctid FROM unheeded WHERE is_void))
+        DELETE FROM journal WHERE ctid = ANY (ARRAY(SELECT ctid FROM unheeded WHERE is_void AND NOT is_shown))
+    ), voided AS (
+        UPDATE journal SET turn = NULL, given = false, cancelled_after = NULL, cancelled_at = NULL
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM unheeded WHERE is_void AND is_shown))
     )
     UPDATE journal SET cancelled_after = NULL, cancelled_at = NULL
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM unheeded WHERE NOT is_void));

@@ -133,7 +133,7 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'TP001' THEN
     RETURN json_build_object('refusal', SQLERRM);
 END $$;
-CALL _entry_point('enqueue_after_v1');
+CALL _entry_point('enqueue_after_v1', '_payloads');
 
 -- A job keeps its slot in a strict lane while it waits, so enough such jobs would leave no slot for
 -- the very jobs that they wait for.
@@ -223,4 +223,4 @@ EXCEPTION
     WHEN SQLSTATE 'TP001' THEN RETURN json_build_object('refusal', SQLERRM);
     WHEN no_data_found THEN RETURN '{}';
 END $$;
-CALL _entry_point('add_children_v1');
+CALL _entry_point('add_children_v1', '_payloads');

@@ -38,7 +38,7 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'TP001' THEN
     RETURN json_build_array('', json_build_object('refusal', SQLERRM));
 END $$;
-CALL _entry_point('pledge_checkpoint_v1');
+CALL _entry_point('pledge_checkpoint_v1', '_cursor::text');
 
 CREATE OR REPLACE FUNCTION _commit_pledge() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$

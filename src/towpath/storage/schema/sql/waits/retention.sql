@@ -18,7 +18,11 @@ END $$;
 CREATE OR REPLACE FUNCTION _needed_by(_id bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT waiter_id FROM edge WHERE job_id = _id AND _may_run_again(waiter_id) LIMIT 1),
-                    (SELECT hook_id FROM job WHERE id = _id AND hook_id IS NOT NULL AND _may_run_again(hook_id)));
+                    (SELECT CASE WHEN hook_id IS NOT NULL AND _may_run_again(hook_id) THEN hook_id
+                                 -- A rerun takes an undo that is gone for one that has completed.
+                                 WHEN undo_of IS NOT NULL AND (SELECT status FROM ended WHERE id = _id) = 'cancelled'
+                                 THEN (SELECT id FROM job undone WHERE undone.id = job.undo_of) END
+                     FROM job WHERE id = _id));
 END $$;
 
 -- A transaction that is adding edges to unfinished jobs says so by these locks, since until it commits

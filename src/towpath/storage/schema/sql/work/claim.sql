@@ -150,7 +150,7 @@ BEGIN
     ), claimed AS (
         SELECT (entry).*, j.retrying, j.lease_duration, j.waited,
                CASE WHEN (j.runs, j.scheduled_for) = (0, j.enqueued_at) AND NOT j.bulky
-                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers, j.hooks_behind, j.on_crash) = 0
+                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers, j.hooks_behind, j.on_crash, j.rerun_of) = 0
                THEN json_build_array(
                    j.id, j.queue, j.type, j.payload::text, date_part('epoch', j.enqueued_at),
                    coalesce(j.max_attempts, 0), j.waited)

@@ -39,17 +39,21 @@ BEGIN
     END IF;
 END $$;
 
--- What an ending other than completion sets off: a lane's pause, a family's cancel, a failure hook.
+-- What an ending other than completion sets off: a lane's pause, a family's cancel, undos, a failure hook.
 CREATE OR REPLACE FUNCTION _follow_failures(_endings ending[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _hooks json;
     _hooked bigint[];
     _parents bigint[];
     _sleepers bigint[];
+    _hook_ids bigint[];
+    _old bigint;
 BEGIN
+    PERFORM _undo_steps(id) FROM unnest(_endings) WHERE status IN ('dlq', 'cancelled') AND CASE
+        WHEN (SELECT true FROM journal WHERE job_id = id AND undo IS NOT NULL LIMIT 1) THEN NOT _is_erased(id) END;
     WITH failed AS MATERIALIZED (
         SELECT ending.id, status, job.* FROM unnest(_endings) ending CROSS JOIN LATERAL (
-            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind, sleepers
+            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind, sleepers, undo_ids
             FROM job WHERE id = ending.id LIMIT 1
         ) job WHERE status <> 'completed'
     ), blocked AS (
@@ -61,9 +65,11 @@ BEGIN
     ), judged AS (
         -- No failure hook runs for a purged job, since nothing is left to look at. Nor does one run for a job
         -- that is itself a hook, or that the same hook has enqueued, since that could loop for ever.
-        SELECT id, status, hook || jsonb_build_object('hooks_behind', hooks_behind || (hook ->> 'type')) AS hook,
-               status <> 'purged' AND hook ? 'type' AND (hook ->> 'type' = ANY (hooks_behind)) IS NOT TRUE
-               AND (on_failure IS NOT NULL OR (type = ANY (hooks_behind)) IS NOT TRUE) AS has_hook
+        SELECT id, status, hook || jsonb_build_object('hooks_behind', hooks_behind || (hook ->> 'type'))
+                   || jsonb_strip_nulls(jsonb_build_object('dependencies', undo_ids, 'allow_failures', true)) AS hook,
+               CASE WHEN status <> 'purged' AND hook ? 'type' AND (hook ->> 'type' = ANY (hooks_behind)) IS NOT TRUE
+                         AND (on_failure IS NOT NULL OR (type = ANY (hooks_behind)) IS NOT TRUE)
+                    THEN NOT _is_erased(id) END AS has_hook
         FROM failed CROSS JOIN LATERAL (
             SELECT coalesce(on_failure::jsonb, (SELECT hooks -> jsonb_build_array(queue, type)::text FROM declared)) AS hook
         ) chosen
@@ -78,10 +84,12 @@ BEGIN
     END IF;
     IF _hooks IS NOT NULL THEN
         -- Not through _enqueue, since no queue's policy may refuse an ending.
+        _old := nextval('tick');
+        _hook_ids := (_store_jobs(_hooks, ARRAY(SELECT format('{"job_id":%s}', unnest(_hooked))), false)).ids;
+        PERFORM _link_dependencies(_hooks, _hook_ids, '{}', _old);
         UPDATE job SET hook_id = added.hook_id FROM (
-            SELECT (SELECT ctid FROM job WHERE id = pairs.id) AS job_row, hook_id FROM unnest(_hooked, (
-                SELECT ids FROM _store_jobs(_hooks, ARRAY(SELECT format('{"job_id":%s}', unnest(_hooked))), false)
-            )) AS pairs (id, hook_id) OFFSET 0
+            SELECT (SELECT ctid FROM job WHERE id = pairs.id) AS job_row, hook_id
+            FROM unnest(_hooked, _hook_ids) AS pairs (id, hook_id) OFFSET 0
         ) added WHERE ctid = job_row;
     END IF;
 END $$;

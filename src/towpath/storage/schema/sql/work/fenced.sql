@@ -29,7 +29,7 @@ BEGIN
         WHEN _dependent THEN _enqueue_after(_jobs, _payloads, _dedup)
         ELSE _enqueue(_jobs, _payloads, _dedup) END);
 END $$;
-CALL _entry_point('checkpoint_v3');
+CALL _entry_point('checkpoint_v3', '_cursor::text');
 
 -- _added is the reply of the checkpoint's enqueue, and is returned as it is. The enqueue runs before this
 -- function, since a dedup key can make it wait, and the run's row must not stay locked meanwhile.
@@ -40,7 +40,7 @@ BEGIN
     IF _added ->> 'ids' IS NOT NULL THEN
         -- A checkpoint resets the job's attempts, since it has made progress. One at the very cursor where the
         -- job last failed is no progress, so it restores the counts from that failure instead.
-        UPDATE job SET cursor = _cursor, (attempts, crashes, crashes_alone) = (
+        UPDATE job SET cursor = _cursor, output_kept = _last_output(_id), (attempts, crashes, crashes_alone) = (
             SELECT coalesce(same[2], 0), coalesce(same[3], 0), coalesce(same[4], 0)
             FROM (SELECT CASE WHEN setback[1] = hashtextextended(_cursor::text, 0) THEN setback END AS same) compared
         ) WHERE id = _id;

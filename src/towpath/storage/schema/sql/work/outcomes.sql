@@ -96,6 +96,7 @@ BEGIN
             deferrals = deferrals + (recorded_as IS NOT DISTINCT FROM 'deferred')::int,
             retrying = status = 'retrying',
             unhandled_since = new.unhandled_since, cursor = coalesce((stopped).cursor, cursor),
+            output_kept = CASE WHEN (stopped).cursor IS NULL THEN output_kept ELSE _last_output(job.id) END,
             max_attempts = CASE WHEN is_failure THEN new.max_attempts ELSE job.max_attempts END,
             setback = CASE WHEN NOT is_failure THEN setback WHEN cursor IS NOT NULL THEN
                 ARRAY[hashtextextended(cursor::text, 0), new.attempts, new.crashes, new.crashes_alone] END,
@@ -116,6 +117,9 @@ BEGIN
         array_agg(id) FILTER (WHERE recorded_as IN ('released', 'cancelled')))
     FROM unnest(_settled) WHERE (stopped).outcome <> 'parked' AND (SELECT true FROM journal WHERE job_id = id LIMIT 1)
     HAVING count(*) > 0;
+    PERFORM _restart_output(array_agg(id)) FROM unnest(_settled)
+    WHERE status IN ('pending', 'retrying') AND (stopped).outcome NOT IN ('parked', 'unhandled')
+      AND (SELECT true FROM output WHERE job_id = id LIMIT 1) HAVING count(*) > 0;
     -- A run that was cut short is about to ask again, and keeps its place.
     PERFORM _give_up_tickets(array_agg(id)) FROM unnest(_settled)
     WHERE status IN ('pending', 'retrying') AND (stopped).outcome IN ('failed', 'timed_out', 'deferred') HAVING count(*) > 0;

@@ -8,6 +8,7 @@ DECLARE
     _queues text[];
     _queue text;
 BEGIN
+    PERFORM _check_sealing(CASE WHEN (_worker ->> 'has_cipher')::boolean THEN _seal_mark() ELSE 'clear' END);
     IF _id > (SELECT last_value - (NOT is_called)::int FROM worker_id) THEN
         PERFORM setval('worker_id', _id);
     END IF;

@@ -1,0 +1,31 @@
+-- Following a job and repairing it; sql/repair has the rules.
+
+-- What a job has emitted, numbered from 1 with no gap.
+CREATE TABLE output (
+    job_id bigint NOT NULL,
+    number int NOT NULL,
+    digest bigint,  -- of a value from outside steps, by which a later run knows it again
+    step   text COLLATE "C",
+    value  text,  -- null for a restart, which makes the step's earlier output void
+    PRIMARY KEY (job_id, number)
+);
+
+ALTER TABLE journal
+    ADD undo json;  -- empty while its step runs; then the job that undoes it; and once that is enqueued, its id
+
+ALTER TABLE job
+    ADD output_kept int,  -- the last number that it had emitted when its cursor was stored
+    ADD undo_ids    bigint[],
+    ADD undo_of     bigint,
+    ADD rerun_ids   bigint[],
+    ADD rerun_of    bigint,
+    ADD erased      boolean;  -- it is deleted once it has stopped, and once its relatives are
+
+CREATE INDEX job_by_key ON job (dedup_key, id) WHERE dedup_key IS NOT NULL;
+
+-- It has a row once a process with a cipher has written to this schema. Two that come together each add one, since
+-- neither may wait for the other's transaction.
+CREATE TABLE sealing (id uuid PRIMARY KEY DEFAULT gen_random_uuid());
+
+-- It gains an argument.
+DROP PROCEDURE IF EXISTS _entry_point(text);

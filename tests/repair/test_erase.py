@@ -1,0 +1,107 @@
+"""Erasing a customer's jobs."""
+
+import asyncio
+import threading
+
+import pytest
+
+from towpath import Dedup, Fatal, InvalidInput, NewJob, Queue, Step, WrongStatus
+
+from tests.support import ended, idle, reaches, until
+
+
+def tables_with(sql, marker):
+    tables = sql("SELECT tablename FROM pg_tables WHERE schemaname = 'towpath'")
+    found = "SELECT FROM towpath.{} t WHERE strpos(t::text, %s) > 0 LIMIT 1"
+    return {table for (table,) in tables if sql(found.format(table), marker)}
+
+
+async def test_nothing_of_a_customer_is_left_and_no_hook_or_undo_starts(queue, sql):
+    started = []
+    for type in ("refund", "alert"):
+        queue.register(type, lambda job: started.append(job.type) or job.payload)
+
+    @queue.register("t", on_failure="alert")
+    async def handler(job):
+        name, does = job.payload
+        await job.step(Step("charge", undo="refund"), str, name)
+        await job.emit(name)
+        await job.progress(name)
+        await job.checkpoint(name)
+        if does == "joins":
+            await job.join("kids", [NewJob("t", [name, it]) for it in ("ends", "waits", "runs")])
+        elif does == "dies":
+            raise Fatal(name)
+        elif does == "runs":
+            running.append(job.id)
+            await asyncio.Event().wait()
+        elif does == "waits":
+            await job.wait_for("never")
+        return name
+
+    running, added = [], {}
+    for name in ("MARKER", "other"):
+        for does in ("joins", "dies", "ends", "later"):
+            added[name, does] = await queue.enqueue(
+                "t",
+                [name, does],
+                headers={"customer": name, "trace": "1"},
+                dedup=Dedup(f"{name}:{does}", "throttle", window=3600),
+                delay=3600 if does == "later" else None,
+            )
+        await queue.send_event(added[name, "joins"].id, "note", name)
+    await queue.start_worker(concurrency=8)
+    await ended(queue, added["MARKER", "ends"])
+    await ended(queue, await queue.rerun(added["MARKER", "ends"].id, "charge"))
+
+    async def has_settled():
+        stats = await queue.stats()
+        return len(running) == 2 and (stats.pending, stats.processing, stats.completed) == (6, 2, 9)
+
+    await until(has_settled)
+    assert {"job", "journal", "output", "event", "run", "ended", "dedup"} <= tables_with(
+        sql, "MARKER"
+    )
+    before = len(started)
+    assert await queue.erase(headers={"customer": "MARKER"}) == 10
+    assert tables_with(sql, "MARKER") == set()
+    assert (await queue.count_jobs(), len(started), (await queue.stats()).dlq) == (9, before, 1)
+    await queue.erase(headers={"customer": "other"})
+    await idle(queue)
+
+
+async def test_a_job_that_does_not_stop_is_reported_and_erased_by_the_next_call(url):
+    go = threading.Event()
+    async with Queue(url, database_timeout=1) as queue:
+        queue.register("t", lambda job: go.wait())
+        added = await queue.enqueue("t")
+        await queue.start_worker()
+        await reaches(queue, added.id, "processing")
+        await until(lambda: all(run.has_begun for run in queue._core.worker._engine._context.held))
+        try:
+            with pytest.raises(WrongStatus, match=f"job {added.id} or another has not stopped"):
+                await queue.erase(type="t")
+        finally:
+            go.set()
+        await ended(queue, added)
+        assert await queue.erase(type="t") == 1
+
+
+async def test_a_large_family_goes_in_batches(queue):
+    @queue.register("parent")
+    async def parent(job):
+        await job.join("kids", [NewJob("kid", queue="idle")] * 3000)
+
+    await queue.enqueue("parent")
+    await queue.start_worker(queues=["default"])
+    await until(lambda: queue.count_jobs(type="kid"))
+    assert await queue.erase(type="parent") == 3001
+    assert (await queue.stats()).pending == 0
+
+
+@pytest.mark.parametrize("only", [{}, {"headers": None}, {"headers": {}}, {"headers": {"a": 7}}])
+async def test_a_filter_that_would_match_too_much_is_refused(queue, only):
+    await queue.enqueue("t", headers={"a": "7"})
+    with pytest.raises(InvalidInput):
+        await queue.erase(**only)
+    assert await queue.count_jobs(headers={"a": "7"}) == 1
