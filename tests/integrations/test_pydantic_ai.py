@@ -78,3 +78,26 @@ async def test_runs_side_by_side_and_inside_a_tool_keep_their_own_answers(queue)
     assert job.result[1:] == ['{"echo":"slow"}', '{"echo":"quick"}']
     assert sorted(calls) == ["nested", "quick", "slow"]
     assert (await inner.run("outside a job")).output == '{"echo":"outside a job"}'
+
+
+async def test_an_approval_counts_for_one_call_though_the_model_repeats_its_ids(queue):
+    calls = []
+    agent = Agent(TestModel(), name="a", capabilities=[TowpathDurability(approval_timeout=0)])
+
+    @agent.tool_plain(requires_approval=True)
+    def pay() -> None:
+        calls.append("pay")
+
+    async def ask() -> str:
+        return (await agent.run("go")).output
+
+    @queue.register("t")
+    async def handler(job):
+        await job.step("one", ask)
+        await job.sleep("rest", 0.3)
+        await job.step("two", ask)
+
+    added = await queue.enqueue("t")
+    await queue.send_event(added.id, "one/approve pyd_ai_tool_call_id__pay", True)
+    await queue.start_worker()
+    assert ((await ended(queue, added)).status, calls) == ("completed", ["pay"])

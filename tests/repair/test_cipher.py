@@ -12,6 +12,7 @@ import pytest
 from cryptography.fernet import Fernet, MultiFernet
 
 from towpath import ConfigurationError, DatabaseUnavailable, Dedup, InvalidInput, NewJob, Queue
+from towpath.handler import output
 from towpath.testing import drain
 
 from tests.repair import app
@@ -211,3 +212,35 @@ async def test_a_checkpoint_at_the_same_cursor_renews_no_attempts(url):
 def test_a_key_in_place_of_a_cipher_is_refused_and_not_shown():
     with pytest.raises(InvalidInput, match=r"as Fernet\(key\) does\.$"):
         Queue(cipher=b"secret")
+
+
+async def test_a_run_that_outlasts_a_reseal_writes_no_old_key_back(url):
+    async def handler(job):
+        if job.runs:
+            assert (await rotated.reseal()).unopened == 0
+        await job.checkpoint({"page": 5})
+        raise KeyError
+
+    async with Queue(url, cipher=OLD) as old, Queue(url, cipher=MultiFernet([NEW, OLD])) as rotated:
+        added = await old.enqueue("t", max_attempts=2)
+        for queue in (old, rotated):
+            queue.register("t", handler)
+            await queue.run_now(added.id)
+            await drain(queue, raise_errors=False)
+    async with Queue(url, cipher=NEW) as new:
+        job = await new.get_job(added.id)
+    assert (job.status, job.last_error[:8], job.cursor) == ("dlq", "KeyError", {"page": 5})
+
+
+async def test_limits_count_clear_bytes_and_towpaths_own_errors_can_be_filtered(url, monkeypatch):
+    monkeypatch.setattr(output, "MOST_BYTES", 20)
+    async with Queue(url, cipher=OLD) as queue:
+        queue.register("t", app.async_stream)
+        queue.register("dies", lambda job: int("x"), max_attempts=1)
+        added, dead = await queue.enqueue("t"), await queue.enqueue("dies")
+        later = await queue.enqueue("t", after=dead.id)
+        await drain(queue, queues=["default"], raise_errors=False)
+        await queue.send_event(added.id, "go")
+        await drain(queue, raise_errors=False)
+        assert (await queue.get_job(added.id)).status == "completed"
+        assert await queue.count_jobs(error=(await queue.get_job(later.id)).last_error) == 1

@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from towpath import Dedup, Fatal, InvalidInput, NewJob, Queue, Step, WrongStatus
+from towpath.storage import selection
+from towpath.testing import drain
 
 from tests.support import ended, idle, reaches, until
 
@@ -80,11 +82,11 @@ async def test_a_job_that_does_not_stop_is_reported_and_erased_by_the_next_call(
         await until(lambda: all(run.has_begun for run in queue._core.worker._engine._context.held))
         try:
             with pytest.raises(WrongStatus, match=f"job {added.id} or another has not stopped"):
-                await queue.erase(type="t")
+                await queue.erase(status="processing")
         finally:
             go.set()
         await ended(queue, added)
-        assert await queue.erase(type="t") == 1
+        assert await queue.erase(status="processing") == 1
 
 
 async def test_a_large_family_goes_in_batches(queue):
@@ -105,3 +107,50 @@ async def test_a_filter_that_would_match_too_much_is_refused(queue, only):
     with pytest.raises(InvalidInput):
         await queue.erase(**only)
     assert await queue.count_jobs(headers={"a": "7"}) == 1
+
+
+async def test_a_parent_whose_child_goes_long_before_it_starts_no_undo(queue, monkeypatch):
+    async def call(operation, *rest):
+        reply = await real(operation, *rest)
+        if operation.name == "erase_v1" and reply.done and not reply.left:
+            await drain(queue, queues=["default"], raise_errors=False)
+        return reply
+
+    @queue.register("parent", on_failure="alert")
+    async def parent(job):
+        await job.step(Step("charge", undo="refund"), int)
+        await job.join("kid", [NewJob("kid", queue="idle", headers=job.headers)])
+
+    await queue.enqueue("parent", headers={"customer": "7"})
+    await drain(queue, queues=["default"])
+    real = queue._core.call
+    monkeypatch.setitem(selection._BATCHES, "erase", 1)
+    monkeypatch.setattr(queue._core, "call", call)
+    assert await queue.erase(headers={"customer": "7"}) == 2
+
+
+async def test_every_hook_of_a_job_that_died_twice_goes(queue):
+    queue.register("t", lambda job: int("x"), on_failure="alert", max_attempts=1)
+    queue.register("alert", lambda job: job.headers)
+    added = await queue.enqueue("t", headers={"customer": "7"})
+    await drain(queue, raise_errors=False)
+    await queue.replay(added.id)
+    await drain(queue, raise_errors=False)
+    assert await queue.count_jobs(type="alert", headers={"customer": "7"}) == 2
+    assert await queue.erase(type="t") == 3
+
+
+async def test_a_job_does_not_erase_itself(queue):
+    @queue.register("forget", max_attempts=1)
+    async def forget(job):
+        if job.payload == "parent":
+            await job.join("kid", [NewJob("forget")])
+        return await queue.erase(type="forget")
+
+    await queue.enqueue("forget", delay=3600)
+    await queue.start_worker()
+    assert (await ended(queue, await queue.enqueue("forget"))).result == 1
+    assert (
+        "Nothing was erased"
+        in (await ended(queue, await queue.enqueue("forget", "parent"))).last_error
+    )

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import psycopg
 import pytest
 
 from towpath import InvalidInput, JobNotFound, NewJob, Queue, Step
@@ -109,8 +110,8 @@ async def test_code_that_runs_again_is_announced_first(queue):
     await queue.start_worker()
     updates = await followed(queue, added.id)
     assert brief(updates) == [
-        *["outside", "kept", "try 1", ("restarted", None), "outside"],
-        *[("restarted", "write"), "try 2", ("restarted", "write"), "try 3"],
+        *["outside", "kept", "try 1", ("restarted", None), ("restarted", "write")],
+        *["outside", "try 2", ("restarted", "write"), "try 3"],
     ]
     assert clean(updates) == ["kept", "outside", "try 3"]
 
@@ -151,8 +152,6 @@ async def test_a_restart_leaves_what_came_before_the_cursor(queue, how):
 
 @pytest.mark.parametrize("what", ["step", "completion"])
 async def test_output_is_stored_before_what_commits_in_the_handlers_transaction(queue, url, what):
-    import psycopg
-
     @queue.register("t")
     async def handler(job):
         async def write():
@@ -267,3 +266,43 @@ async def test_bad_input_and_a_stand_in(queue):
             await job.emit({1, 2})
         await app.async_stream(job)
     assert job.emitted == ["begin", "a", "b"]
+
+
+async def test_waking_repeats_nothing_from_either_side_of_a_checkpoint(queue):
+    @queue.register("t")
+    async def handler(job):
+        await job.emit("start")
+        await job.checkpoint(1)
+        for name in ("one", "two"):
+            await job.emit(name)
+            await job.sleep(name, 3600)
+
+    added = await queue.enqueue("t")
+    await drain(queue, skip_delays=True)
+    assert brief(await followed(queue, added.id)) == ["start", "one", "two"]
+
+
+async def test_the_output_of_a_step_that_no_later_run_calls_is_void(queue):
+    @queue.register("t", retry=0)
+    async def handler(job):
+        async def half():
+            await job.emit("half")
+            raise KeyError
+
+        await (job.emit("whole") if job.runs else job.step("half", half))
+
+    added = await queue.enqueue("t")
+    await queue.start_worker()
+    assert clean(await followed(queue, added.id)) == ["whole"]
+
+
+async def test_pruning_leaves_followers_time_to_see_the_ending(queue, url):
+    queue.register("t", lambda job: job.sync.emit(1))
+    added = await queue.enqueue("t")
+    await drain(queue)
+    prune = "SELECT _prune_or_keep(ARRAY[id], ended_at + %s::interval, 0, true) FROM ended"
+    with psycopg.connect(url, autocommit=True, options="-c search_path=towpath") as pruner:
+        pruner.execute(prune, ["1 s"])
+        assert clean(await followed(queue, added.id)) == [1]
+        pruner.execute(prune, ["3 s"])
+    assert await queue.get_job(added.id) is None

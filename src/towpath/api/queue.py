@@ -651,7 +651,11 @@ class Queue(HasCore):
         """Cancels and deletes the jobs that match, with their descendants, reruns, undos, hooks and
         keys, and starts no hook or undo. Returns how many are gone. An empty filter is refused.
         """
-        return await self._change("erase", only)
+        core = self._core
+        selected = await selection.select(core, "erase", selection.filter_for("erase", only))
+        if own := {job.id for job in jobs_in()}:  # a job that erased itself would stop halfway
+            selected = await selection.sparing(core, selected, own)
+        return (await selection.change(core, selected)).done
 
     async def _change(
         self, action: Action, given: Mapping[str, Any], changes: Changes | None = None

@@ -203,7 +203,7 @@ class Job:
                 flow.stop(RELEASED)  # only the cursor of the next run can tell whether it committed
             self.attempt = self._attempt_at_cursor if text == self._claimed.cursor else 1
         flow.grants = {}  # the next run goes on from here
-        if flow.journal.output:
+        if flow.journal.output and text != self._claimed.cursor:
             flow.journal.output.pass_checkpoint()
         self.cursor = cursor
         return added

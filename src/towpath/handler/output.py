@@ -20,8 +20,9 @@ class Output:
         self._size = past.size
         self._steps = set(past.steps)
         # A run that wakes from a wait passes again what its job has emitted outside steps.
-        digests = [zlib.crc32(it.encode()) if isinstance(it, str) else it for it in past.digests]
+        digests = [*map(_digest, past.digests)]
         self._repeats = Counter(digests)
+        self._opening = {*map(_digest, past.opening)} if digests else set()
         self._in_order = iter(digests)
         self._sent_to = past.last
 
@@ -37,7 +38,7 @@ class Output:
         self._size += len(data)
         self.backlog += len(data)
         self.last += 1
-        self.unsent.append(Emitted(self.last, step, text, digest))
+        self.unsent.append(Emitted(self.last, step, text, digest, len(data)))
         if step is not None:
             self._steps.add(step)
         return True
@@ -47,6 +48,8 @@ class Output:
         one is taken for the next that is due.
         """
         if not self._repeats[digest] and not has_moved_on:
+            if digest in self._opening and self._repeats.total():
+                return True  # from code that runs whatever the cursor is
             digest = next((each for each in self._in_order if self._repeats[each]), digest)
         if is_repeat := self._repeats[digest] > 0:
             self._repeats[digest] -= 1
@@ -68,3 +71,7 @@ class Output:
 
     def note_stored(self) -> None:
         self.stored_to = self._sent_to
+
+
+def _digest(stored: int | str) -> int:
+    return zlib.crc32(stored.encode()) if isinstance(stored, str) else stored

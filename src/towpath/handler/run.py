@@ -17,6 +17,7 @@ from towpath.handler.registry import Registry
 from towpath.handler.requests import Requests
 from towpath.handler.stays import Stays
 from towpath.handler.verdict import Closing, Interruption, stronger
+from towpath.model import sealed
 from towpath.model.policy import Policy, WorkerSettings
 from towpath.runtime.blocking import promise, result_of
 from towpath.runtime.clock import monotonic
@@ -183,7 +184,8 @@ class Run:
 
     def as_stored(self, cursor: str) -> str:
         """Sealed anew, the cursor at which the job has failed would pass for progress."""
-        return (cursor == self.claimed.cursor and self.sealed_cursor) or cursor
+        stored = cursor == self.claimed.cursor and self.sealed_cursor
+        return sealed.like(cursor, stored) if stored else cursor
 
     def __str__(self) -> str:
         return f"Job {self.claimed.id} ({self.claimed.type!r})"

@@ -11,6 +11,7 @@ from pydantic_ai.durable_exec import (
     BaseDurabilityCapability,
     DurabilityEngineSpec,
     DurableOperationId,
+    EventStreamHandlerId,
     JournalCallableOperationBackend,
     ModelRequestId,
     RoleBasedOperationConfig,
@@ -43,14 +44,16 @@ class _Names:
         self._runs: dict[str | None, str] = {}
 
     def numbered(self, name: str) -> str:
+        """A stored step is not called, so what is inside one is counted apart from the rest."""
+        if around := Call(None).step:
+            again = f" #{around.entry.occurrence}" if around.entry.occurrence > 1 else ""
+            name = f"{around.entry.name}{again}/{name}"
         self._counts[name] += 1
         return name if self._counts[name] == 1 else f"{name} #{self._counts[name]}"
 
     def of_run(self, agent: str, run_id: str | None) -> str:
-        """A stored step is not called, so agents inside one are counted apart from the others."""
         if run_id not in self._runs:
-            around = Call(None).step
-            self._runs[run_id] = self.numbered(f"{around.entry.name}/{agent}" if around else agent)
+            self._runs[run_id] = self.numbered(agent).rpartition("/")[2]
         return self._runs[run_id]
 
 
@@ -166,6 +169,8 @@ class _Steps(JournalCallableOperationBackend[None]):
         cache_key: tuple[object, ...],
         config: None,
     ) -> object:
+        if isinstance(operation_id, EventStreamHandlerId):  # which would be a step for each event
+            return await body()
         job, step = current_job(), Step(self._step_name(name, cache_key), returns=Any)
         if self._quota is None or not isinstance(operation_id, ModelRequestId):
             return await job.step(step, body)

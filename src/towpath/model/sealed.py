@@ -2,6 +2,7 @@
 
 import base64
 import re
+from hashlib import md5
 from typing import Protocol
 
 # A sealed document is a JSON string, so that it fits any column. It begins with an escape that no
@@ -23,6 +24,19 @@ def seal(cipher: Cipher, text: str) -> str:
     if text.startswith(MARK):
         return text
     return f'{MARK}:{base64.urlsafe_b64encode(cipher.encrypt(text.encode())).decode()}"'
+
+
+def like(cursor: str, stored: str) -> str:
+    """For a cursor that equals the one sealed as `stored`. Sealed anew, it keeps that one's tag, by
+    which the database knows that it is no progress; see _cursor_mark in sql/work/fenced.sql.
+    """
+    tag = stored[:-1].partition("~")[2] or md5(stored.encode(), usedforsecurity=False).hexdigest()
+    return f"{cursor}\x1f{tag}"
+
+
+def seal_cursor(cipher: Cipher, cursor: str) -> str:
+    text, _, tag = cursor.partition("\x1f")
+    return f'{seal(cipher, text)[:-1]}~{tag}"' if tag else seal(cipher, text)
 
 
 def seal_error(cipher: Cipher, error: str) -> str:

@@ -26,7 +26,9 @@ def _escaped(text: str) -> bytes:
 
 # Documents and errors are strings in every reply. A preview may be cut short of its last quote.
 _MARK, _NOTICE = _escaped(sealed.MARK), _escaped(f"{sealed.NOTICE}\n")
-_TOKEN = re.compile(b'(%s)?%s:([\\w=-]*)(?:\\\\")?' % (re.escape(_NOTICE), re.escape(_MARK)))
+_TOKEN = re.compile(
+    b'(%s)?%s:([\\w=-]*)(?:~\\w*)?(?:\\\\")?' % (re.escape(_NOTICE), re.escape(_MARK))
+)
 
 
 def open_reply(cipher: Cipher | None, reply: bytes) -> bytes:
@@ -66,14 +68,14 @@ def _each(cipher: Cipher, texts: list[str | None]) -> list[str | None]:
 
 
 _ENTRIES = _json(undo=_fields(payload=sealed.seal))
-_OUTCOMES = _json(error=sealed.seal_error, traceback=sealed.seal, cursor=sealed.seal)
+_OUTCOMES = _json(error=sealed.seal_error, traceback=sealed.seal, cursor=sealed.seal_cursor)
 # By entry point, and by the place of the argument.
 _ROADS: dict[str, dict[int, _Sealing]] = {
     "enqueue_v2": {1: _joined},
     "enqueue_after_v1": {1: _joined},
     "add_children_v1": {5: _joined},
-    "checkpoint_v3": {3: sealed.seal, 6: _joined},
-    "pledge_checkpoint_v1": {3: sealed.seal, 6: _joined},
+    "checkpoint_v3": {3: sealed.seal_cursor, 6: _joined},
+    "pledge_checkpoint_v1": {3: sealed.seal_cursor, 6: _joined},
     # A digest would let a short value be guessed.
     "record_v1": {1: _ENTRIES, 2: _joined, 3: _json(value=sealed.seal, digest=lambda *_: None)},
     "pledge_step_v1": {3: _ENTRIES, 4: sealed.seal},

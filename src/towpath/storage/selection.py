@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -136,6 +136,19 @@ async def select(handle: Handle, action: Action, only: filters.Stored) -> Select
     return Selection(action, only, ids, as_of)
 
 
+async def sparing(handle: Handle, selection: Selection, own: set[int]) -> Selection:
+    """Leaves out the caller's jobs, and refuses their ancestors, whose end would cancel them."""
+    ids, above = set(selection.ids), own
+    while above:
+        jobs = await handle.call(read.get_briefly(list(above)))
+        if taken := (above := {job.parent_id for job in jobs if job.parent_id}) & ids:
+            raise InvalidInput(
+                f"Nothing was erased, since the filter matches job {min(taken)}, and this job "
+                "descends from it. Erase from a job that is no child."
+            )
+    return replace(selection, ids=sorted(ids - own))
+
+
 async def cancel_at_commit(handle: Handle, only: filters.Stored, connection: object) -> int:
     ids = [id async for some in matches(handle, only, connection) for id in some]
     return sum([bool(await handle.call(manage.cancel_at_commit(id), connection)) for id in ids])
@@ -194,7 +207,10 @@ async def _erase(handle: Handle, ids: Sequence[int], progress: Callable[[int], o
     """Goes round until the jobs and their relatives are gone, or nothing has moved for as long as
     one call may take.
     """
-    tally, left, size = Tally("erase", len(ids)), set(ids), _BATCHES["erase"]
+    tally, size = Tally("erase", len(ids)), _BATCHES["erase"]
+    left = {*ids, *await handle.call(manage.left_erased())}
+    for at in range(0, len(ids), 10 * size):
+        await handle.call(manage.mark_erased(list(ids[at : at + 10 * size])))
     moved_at = monotonic()
     while left:
         # Newest first, so that no job starts because the one ahead of it is gone.

@@ -257,10 +257,11 @@ async def _check_sealed(run: Run) -> None:
     if sealed.UNOPENED in (job.payload, job.cursor):
         run.close(UNOPENED)
         raise RunOver
-    if run.context.database.settings.cipher and job.attempts + job.crashes:
+    if run.context.database.settings.cipher and job.runs:
         asked = replace(work.body(job.id), stays_sealed=True)
         body = await result_of(run.requests.execute(asked, urgent=True))
-        run.sealed_cursor = body and body[1]
+        if body and body[1] and body[1].startswith(sealed.MARK):
+            run.sealed_cursor = body[1]
 
 
 async def _require_committed(run: Run) -> None:

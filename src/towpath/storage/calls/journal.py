@@ -14,7 +14,7 @@ from towpath.storage.calls import produce
 from towpath.storage.calls.operation import Operation, decoder, operation, query, reading
 from towpath.storage.calls.wire import Fence, JobSpec
 
-Status = Literal["open", "ok", "failed", "timed_out"]
+Status = Literal["open", "ok", "failed", "timed_out", "unknown"]
 Key = tuple[str, str, int]  # an entry's kind, name and occurrence
 
 
@@ -68,6 +68,7 @@ class Emitted(Struct, omit_defaults=True, gc=False):
     step: str | None
     value: str | None = None  # None makes the step's earlier output void
     digest: int | None = None
+    size: int = 0
     run: int = 0
 
 
@@ -79,6 +80,7 @@ class PastOutput(Struct):
     steps: set[str] = set()  # those with output that is not void
     # Of the values from outside steps that this run will come to again. A sealed one comes whole.
     digests: list[int | str] = []
+    opening: list[int | str] = []  # the same from before its first checkpoint, if it has made one
 
 
 class Ask(Struct, omit_defaults=True):

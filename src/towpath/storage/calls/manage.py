@@ -33,6 +33,14 @@ class Erased(Struct):
     relatives: list[int]
 
 
+def mark_erased(ids: list[int]) -> Operation[bool]:
+    return query("mark_erased_v1", ids, reply=reading(bool))
+
+
+def left_erased() -> Operation[list[int]]:
+    return query("left_erased_v1", reply=reading(list[int]))
+
+
 def erase(ids: list[int]) -> Operation[Erased]:
     return operation("erase_v1", ids, reply=reading(Erased), repeatable=True)
 

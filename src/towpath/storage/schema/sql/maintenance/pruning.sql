@@ -31,6 +31,8 @@ BEGIN
         SELECT e.id, e.ended_at, queue, CASE
             WHEN e.ended_at >= since THEN 'early'
             WHEN e.id = ANY (_linked) OR _needed_by(e.id) IS NOT NULL THEN 'needed'
+            -- Its followers look twice a second, and have yet to see its last output.
+            WHEN e.ended_at > _now - interval '2 seconds' AND _last_output(e.id) IS NOT NULL THEN 'needed'
             ELSE 'gone' END AS fate
         FROM by_queue CROSS JOIN LATERAL unnest(ids) AS member (id)
         CROSS JOIN LATERAL (SELECT id, ended_at, status FROM ended WHERE id = member.id LIMIT 1) e

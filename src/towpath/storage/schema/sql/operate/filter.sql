@@ -31,7 +31,10 @@ END $$;
 CREATE OR REPLACE FUNCTION _refuse_sealed(_only job_filter) RETURNS void LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF (_only.payload IS NOT NULL OR _only.search IS NOT NULL OR _only.error ~ ':(?! sealed$)')
-       AND EXISTS (SELECT FROM sealing) THEN
+       AND EXISTS (SELECT FROM sealing)
+       -- What towpath itself says of a job is in clear, as is an error from before the cipher.
+       AND NOT EXISTS (SELECT FROM ended WHERE status = 'dlq' AND cause = _only.error
+                       AND coalesce(_only.payload::text, _only.search) IS NULL) THEN
         PERFORM _refuse('input',
             'Payloads and error messages are sealed here, so they cannot be searched. Filter by a header, a dedup key, '
             'a lane or an error''s class.');

@@ -256,6 +256,10 @@ BEGIN
             ) listed WHERE f.expires_at IS NOT NULL))
     ), runs AS (
         DELETE FROM run WHERE job_id = ANY (_ids)
+    ), undone AS (
+        DELETE FROM undone_below WHERE job_id = ANY (_ids)
+    ), erased AS (
+        DELETE FROM erasure WHERE job_id = ANY (_ids)
     ), emitted AS (
         DELETE FROM output WHERE job_id = ANY (_ids)
     ), debounced AS (

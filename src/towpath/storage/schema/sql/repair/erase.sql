@@ -1,5 +1,5 @@
--- Erasing jobs, with all that came of them. A job goes only after its relatives, so an erase that is cut
--- short finds the rest again by the same filter.
+-- Erasing jobs, with all that came of them. A job goes only after its relatives, so the next erase finds
+-- what is left of one that was cut short.
 
 -- Whether it or one of its ancestors is being erased. Its ending then starts no undo and no hook.
 CREATE OR REPLACE FUNCTION _is_erased(_id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
@@ -7,10 +7,25 @@ DECLARE
     _erased boolean;
 BEGIN
     WHILE _id IS NOT NULL AND _erased IS NULL LOOP
-        SELECT parent_id, erased INTO _id, _erased FROM job WHERE id = _id;
+        SELECT parent_id, (SELECT true FROM erasure WHERE job_id = id) INTO _id, _erased FROM job WHERE id = _id;
     END LOOP;
     RETURN _erased IS TRUE;
 END $$;
+
+-- All of the jobs are marked before the first is cancelled, or its ending could start another's undo.
+CREATE OR REPLACE FUNCTION _mark_erased(_ids bigint[]) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO erasure SELECT id FROM job WHERE id = ANY (_ids) ORDER BY id ON CONFLICT DO NOTHING;
+    RETURN true;
+END $$;
+CALL _entry_point('mark_erased_v1');
+
+-- Those that an earlier erase has left, and that have stopped since.
+CREATE OR REPLACE FUNCTION _left_erased() RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT job_id FROM erasure WHERE (SELECT true FROM running WHERE id = job_id) IS NULL);
+END $$;
+CALL _entry_point('left_erased_v1');
 
 -- Cancels these jobs, and deletes those that have stopped and have no relatives. Replies with how many those
 -- were, the jobs that are `left`, and some of the `relatives` that have to go first.
@@ -20,14 +35,14 @@ DECLARE
     _relatives bigint[];
     _gone bigint[];
 BEGIN
-    UPDATE job SET erased = true WHERE id = ANY (_locked) AND erased IS NULL;
+    PERFORM _mark_erased(_locked);
     PERFORM _cancel_jobs(ARRAY(SELECT id FROM job WHERE id = ANY (_locked) AND NOT cancel_requested AND _is_unfinished(id)));
     -- The first statement finds those that have ended, so that the second sees all that they have added.
     _gone := ARRAY(SELECT id FROM ended WHERE id = ANY (_locked));
     WITH related AS MATERIALIZED (
         SELECT job.id, relative.id AS relative_id FROM job CROSS JOIN LATERAL (
             (SELECT id FROM job child WHERE parent_id = job.id ORDER BY parent_id, id LIMIT 100000)
-            UNION ALL SELECT id FROM job other WHERE other.id = ANY (job.undo_ids || job.rerun_ids || job.hook_id)
+            UNION ALL SELECT id FROM job other WHERE other.id = ANY (job.undo_ids || job.rerun_ids || job.past_hooks || job.hook_id)
         ) relative WHERE job.id = ANY (_locked)
     )
     SELECT ARRAY(SELECT DISTINCT relative_id FROM related), ARRAY(SELECT unnest(_gone) EXCEPT SELECT id FROM related)
@@ -38,6 +53,7 @@ BEGIN
     WHERE job.id = ANY (_gone) AND dedup_mode = 'throttle'
       AND (dedup.queue, dedup.type, key, job_id) = (job.queue, job.type, dedup_key, job.id);
     PERFORM _purge_ended(_gone);
+    DELETE FROM erasure WHERE job_id = ANY (_ids) AND (SELECT true FROM job WHERE id = job_id) IS NULL;
     RETURN json_build_object(
         'done', cardinality(_gone), 'relatives', _relatives, 'left', ARRAY(SELECT id FROM job WHERE id = ANY (_ids)));
 END $$;

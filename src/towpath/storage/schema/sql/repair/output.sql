@@ -17,9 +17,9 @@ CALL _entry_point('last_output_v1');
 -- _ids is as for _write_entries. The run has given the numbers, so sending them twice does no harm.
 CREATE OR REPLACE FUNCTION _write_output(_ids bigint[], _output json) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO output (job_id, number, digest, step, value)
-    SELECT _ids[run], number, digest, coalesce(step, _outside_steps(_ids[run])), value
-    FROM json_to_recordset(_output) AS (run int, number int, digest bigint, step text, value text)
+    INSERT INTO output (job_id, number, size, digest, step, value)
+    SELECT _ids[run], number, size, digest, coalesce(step, _outside_steps(_ids[run])), value
+    FROM json_to_recordset(_output) AS (run int, number int, size int, digest bigint, step text, value text)
     WHERE _ids[run] IS NOT NULL
     ON CONFLICT DO NOTHING;
 END $$;
@@ -38,26 +38,31 @@ BEGIN
         SELECT json_build_object(
             'last', _last, 'size', coalesce(sum(size), 0),
             'steps', coalesce(array_agg(DISTINCT step) FILTER (WHERE is_live AND NOT is_outside AND step IS NOT NULL), '{}'),
+            'opening', coalesce(json_agg(coalesce(to_json(digest), to_json(value)))
+                                FILTER (WHERE is_live AND NOT is_outside AND step IS NULL), '[]'),
             'digests', coalesce(json_agg(coalesce(to_json(digest), to_json(value)) ORDER BY number)
                                 FILTER (WHERE is_live AND is_outside), '[]'))
         FROM (
-            SELECT number, digest, CASE WHEN digest IS NULL AND step IS NOT DISTINCT FROM _outside THEN value END AS value,
-                   step, octet_length(value) AS size, step IS NOT DISTINCT FROM _outside AS is_outside,
+            SELECT number, digest, CASE WHEN digest IS NULL AND (step IS NULL OR step = _outside) THEN value END AS value,
+                   step, size, step IS NOT DISTINCT FROM _outside AS is_outside,
                    number > coalesce(max(number) FILTER (WHERE value IS NULL) OVER (PARTITION BY step), 0) AS is_live
             FROM output WHERE job_id = _id
         ) entries);
 END $$;
 
--- For jobs whose handlers will start again from the top, and not because a wait is over.
+-- For jobs whose handlers will start again from the top, and not because a wait is over. It voids what they have
+-- emitted outside steps, and in steps that have no answer.
 CREATE OR REPLACE FUNCTION _restart_output(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO output (job_id, number, step)
-    SELECT id, last + 1, outside FROM (
-        SELECT id, last, _outside_steps(id) AS outside
-        FROM (SELECT id, _last_output(id) AS last FROM unnest(_ids) AS id OFFSET 0) jobs WHERE last IS NOT NULL OFFSET 0
-    ) emitters WHERE (
-        SELECT value IS NOT NULL FROM output WHERE job_id = emitters.id AND step IS NOT DISTINCT FROM outside
-        ORDER BY number DESC LIMIT 1);
+    SELECT id, last + row_number() OVER (PARTITION BY id ORDER BY step NULLS FIRST), step
+    FROM (SELECT id, _last_output(id) AS last, _outside_steps(id) AS outside FROM unnest(_ids) AS id OFFSET 0) emitters
+    CROSS JOIN LATERAL (
+        SELECT step FROM output WHERE job_id = emitters.id GROUP BY step
+        HAVING max(number) = max(number) FILTER (WHERE value IS NOT NULL)
+    ) live
+    WHERE step IS NOT DISTINCT FROM outside OR (step !~ '^checkpoint [0-9]+$' AND NOT EXISTS (
+        SELECT FROM journal WHERE (job_id, kind, name) = (emitters.id, 'step', step) AND coalesce(turn, cancelled_after) IS NOT NULL));
 END $$;
 
 CREATE OR REPLACE FUNCTION _progress_mark(_progress json) RETURNS bigint

@@ -7,7 +7,7 @@ CREATE OR REPLACE FUNCTION _entries_before(_id bigint, _from text) RETURNS SETOF
         SELECT * FROM journal WHERE job_id = _id
     ), again AS (
         SELECT kind, name, occurrence, turn, stored_at FROM entries
-        WHERE (name = _from AND kind <> 'spend') OR undo -> 'id' IS NOT NULL OR status = 'unknown'
+        WHERE (name = _from AND kind <> 'spend') OR undo -> 'id' IS NOT NULL
         UNION
         SELECT inside.kind, inside.name, inside.occurrence, inside.turn, inside.stored_at
         FROM again JOIN entries inside ON again.kind = 'step' AND inside.within = again.occurrence || ' ' || again.name
@@ -59,15 +59,27 @@ BEGIN
     END LOOP;
 END $$;
 
+-- A job with all the reruns that it is related to, oldest first. Only one of them may be alive.
+CREATE OR REPLACE FUNCTION _lineage(_id bigint) RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE related (id) AS (
+            SELECT _id
+            UNION SELECT unnest((SELECT rerun_ids || rerun_of FROM job WHERE id = related.id)) FROM related
+        )
+        SELECT id FROM job WHERE id = ANY (ARRAY(TABLE related)) ORDER BY id);
+END $$;
+
 -- Refuses a rerun that could repeat work which still stands.
 CREATE OR REPLACE FUNCTION _check_rerun(_job job, _from text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _undo record;
+    _member record;
     _names text[] := ARRAY(
         SELECT name FROM journal WHERE job_id = _job.id AND kind <> 'spend'
         UNION SELECT name FROM wait WHERE job_id = _job.id AND kind IN ('join', 'event', 'sleep') ORDER BY name);
 BEGIN
-    IF _job.erased THEN
+    IF _is_erased(_job.id) THEN
         PERFORM _refuse_unknown(_job.id);
     ELSIF _is_unfinished(_job.id) THEN
         PERFORM _refuse('status', format(
@@ -77,23 +89,38 @@ BEGIN
             (SELECT string_agg(to_json(name)::text, ', ') FROM unnest(_names[:20]) AS name)
             || CASE WHEN cardinality(_names) > 20 THEN ' and more' ELSE '' END, 'none')));
     END IF;
-    SELECT id, status INTO _undo FROM jobs WHERE id = ANY (_job.undo_ids) AND status <> 'completed' ORDER BY id LIMIT 1;
-    IF FOUND THEN
-        PERFORM _refuse('status', format(
-            'Job %s cannot be rerun until its undos have completed, and job %s is %s. If you have undone that step in '
-            'another way, purge that job.', _job.id, _undo.id, _undo.status));
-    END IF;
+    FOR _member IN
+        SELECT job.id, undo_ids FROM unnest(_lineage(_job.id)) AS head CROSS JOIN LATERAL _family_of(head) member
+        CROSS JOIN LATERAL (SELECT id, undo_ids FROM job WHERE id = member.id LIMIT 1) job
+        WHERE NOT _is_unfinished(head) AND (undo_ids IS NOT NULL OR _is_unfinished(job.id))
+    LOOP
+        IF _member.undo_ids IS NULL THEN
+            PERFORM _refuse('status', format(
+                'Job %s cannot be rerun while job %s, which came of it, is unfinished. Wait for that, or cancel it.',
+                _job.id, _member.id));
+        END IF;
+        SELECT id, status INTO _undo FROM jobs WHERE id = ANY (_member.undo_ids) AND status <> 'completed'
+        AND (SELECT status FROM ended WHERE id = rerun_as) IS DISTINCT FROM 'completed' ORDER BY id LIMIT 1;
+        IF FOUND THEN
+            PERFORM _refuse('status', format(
+                'Job %s cannot be rerun until the undos of job %s have completed, and job %s is %s. If you have undone '
+                'that step in another way, purge that job.', _job.id, _member.id, _undo.id, _undo.status));
+        END IF;
+    END LOOP;
 END $$;
 
 -- Replies as _enqueue does. While an earlier rerun is unfinished, another is its duplicate.
 CREATE OR REPLACE FUNCTION _rerun(_id bigint, _from text) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    _job job := _lock_job(_id);
-    _standing bigint := (SELECT min(id) FROM unnest(_job.rerun_ids) AS id WHERE _is_unfinished(id));
+    _job job;
+    _standing bigint;
     _window float8;
     _reply json;
     _new bigint;
 BEGIN
+    PERFORM FROM job WHERE id = ANY (_lineage(_id)) ORDER BY id FOR NO KEY UPDATE;
+    _job := _lock_job(_id);
+    _standing := (SELECT min(id) FROM unnest(_lineage(_id)) AS id WHERE _is_unfinished(id));
     PERFORM _check_rerun(_job, _from);
     IF _standing IS NULL AND _job.dedup_key IS NOT NULL THEN
         INSERT INTO dedup AS held (queue, type, key, job_id, version) VALUES (_job.queue, _job.type, _job.dedup_key, _id, 1)
@@ -121,14 +148,14 @@ BEGIN
         PERFORM _refuse('input', _reply ->> 'refusal');
     END IF;
     _new := _reply -> 'ids' ->> 0;
-    UPDATE job SET rerun_ids = rerun_ids || _new WHERE id = _id;
+    UPDATE job SET rerun_ids = rerun_ids || _new WHERE id = ANY (_lineage(_id));
     -- No later duplicate may replace the payload that the kept answers belong to.
     UPDATE job SET rerun_of = _id, debouncing = false WHERE id = _new;
     UPDATE debounce SET closed = true WHERE id = _new;
     PERFORM _keep_entries(_id, _from, _new) WHERE _from IS NOT NULL;
 
     -- It takes the place of a dead job that pauses its lane, as a replay would.
-    DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _id);
+    DELETE FROM blocker WHERE (queue, lane) = (_job.queue, _job.lane) AND job_id = ANY (_lineage(_id));
     IF FOUND THEN
         UPDATE waiting SET position = _front(_id) WHERE id = _new;
         INSERT INTO signal (id, queue, lane, freed, reorder) VALUES (nextval('tick'), _job.queue, _job.lane, 0, true);

@@ -32,7 +32,7 @@ DECLARE
     _column record;
     _row record;
     _rows json[] := '{}';
-    _seen int := 0;
+    _last json;
     _bytes bigint := 0;
 BEGIN
     SELECT * INTO _column FROM _sealed_column(_source);
@@ -49,12 +49,11 @@ BEGIN
             _rows := _rows || json_build_object('row', _row.ctid, 'was', md5(_row.text), 'text', _row.text);
             _bytes := _bytes + octet_length(_row.text);
         END IF;
-        _seen := _seen + 1;
-        IF _seen = 500 OR _bytes > 4 * 1024 * 1024 THEN
-            RETURN json_build_object('kind', _column.kind, 'rows', _rows, 'next', _row.key);
-        END IF;
+        _last := _row.key;
+        EXIT WHEN _bytes > 4 * 1024 * 1024;
     END LOOP;
-    RETURN json_build_object('kind', _column.kind, 'rows', _rows, 'next', NULL);
+    -- Only an empty page is the last, since a rerun may have copied rows while this one was being rewritten.
+    RETURN json_build_object('kind', _column.kind, 'rows', _rows, 'next', _last);
 END $$;
 CALL _entry_point('read_to_reseal_v1');
 

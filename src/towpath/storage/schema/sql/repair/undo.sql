@@ -1,6 +1,14 @@
 -- Undoing the steps of a job that has ended without completing. An undo is an ordinary job, which the run
 -- described when it stored the step.
 
+-- An undo or a hook has its job's headers too, so that a filter on those finds it even once that job is pruned.
+CREATE OR REPLACE FUNCTION _with_headers(_new jsonb, _headers json) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN CASE WHEN _headers IS NULL THEN _new ELSE _new || jsonb_build_object('headers', CASE
+        WHEN _new ? 'headers' THEN (_comparable(_headers::text) || _comparable(_new ->> 'headers'))::text
+        ELSE _headers::text END) END;
+END $$;
+
 -- Enqueues the undos of one job, each after that of the step that came next. A step that has begun and has no
 -- outcome may or may not have had its effect, so nothing is undone for it, and the job's error says so.
 CREATE OR REPLACE FUNCTION _undo_steps(_id bigint) RETURNS void LANGUAGE plpgsql AS $$
@@ -11,11 +19,15 @@ DECLARE
     _payloads text[];
     _ids bigint[];
     _old bigint := nextval('tick');
-    _headers jsonb := _comparable((SELECT headers::text FROM job WHERE id = _id));
+    _job job;
 BEGIN
+    SELECT * INTO _job FROM job WHERE id = _id;
     WITH cut_off AS (
-        UPDATE journal SET status = 'unknown'
-        WHERE job_id = _id AND undo IS NOT NULL AND status IN ('open', 'unknown') RETURNING name
+        -- A failure that the handler has acted on must stay one.
+        UPDATE journal SET status = CASE WHEN turn IS NULL THEN 'unknown' ELSE status END,
+                           value = CASE WHEN turn IS NOT NULL THEN value END
+        WHERE job_id = _id AND undo IS NOT NULL AND (status IN ('open', 'unknown') OR undo -> 'was_cut_off' IS NOT NULL)
+        RETURNING name
     )
     SELECT string_agg(to_json(name)::text, ', ' ORDER BY name) INTO _unknown FROM cut_off;
     UPDATE ended SET reason = format(
@@ -24,11 +36,12 @@ BEGIN
     WHERE id = _id AND _unknown IS NOT NULL;
 
     SELECT array_agg(step_row ORDER BY place), array_agg(undo ->> 'payload' ORDER BY place), json_agg(
-        (undo -> 'options')::jsonb || jsonb_build_object(
-            'dependencies', CASE WHEN place > 1 THEN ARRAY[1 - place] END, 'allow_failures', true,
-            -- It has the job's headers too, so that a filter on those finds it even once the job is pruned.
-            'headers', coalesce((_headers || _comparable(undo -> 'options' ->> 'headers'))::text, _headers::text,
-                                undo -> 'options' ->> 'headers'))
+        _with_headers((undo -> 'options')::jsonb, _job.headers) - CASE
+            -- It would wait for ever in a lane that its own job pauses.
+            WHEN _job.pause_on_dlq AND (SELECT status FROM ended WHERE id = _id) = 'dlq' AND (_job.queue, _job.lane)
+                 = (coalesce(undo -> 'options' ->> 'queue', 'default'), undo -> 'options' ->> 'lane')
+            THEN '{lane, cap, strict, pause_on_dlq, rate_limit, rate_per}' ELSE '{}'::text[] END
+        || jsonb_build_object('dependencies', CASE WHEN place > 1 THEN ARRAY[1 - place] END, 'allow_failures', true)
         ORDER BY place)
     INTO _rows, _payloads, _jobs
     FROM (SELECT ctid AS step_row, undo, row_number() OVER (ORDER BY turn DESC) AS place FROM journal
@@ -42,13 +55,35 @@ BEGIN
         FROM unnest(_rows, _ids) AS undone (step_row, undo_id) WHERE journal.ctid = step_row;
         UPDATE job SET undo_ids = _ids WHERE id = _id;
         UPDATE job SET undo_of = _id WHERE id = ANY (_ids);
+        INSERT INTO undone_below (job_id, child_id) WITH RECURSIVE above (job_id, child_id) AS (
+            SELECT _job.parent_id, _id
+            UNION ALL SELECT (SELECT parent_id FROM job WHERE id = job_id), job_id FROM above WHERE job_id IS NOT NULL
+        ) SELECT * FROM above WHERE job_id IS NOT NULL;
     END IF;
 END $$;
 
--- Null if a job that has ended may go on from its journal, and otherwise why it may not.
-CREATE OR REPLACE FUNCTION _why_final(_job job) RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE
-        WHEN _job.erased THEN 'it is being erased'
-        WHEN _job.rerun_ids IS NOT NULL THEN format('it has been rerun, as job %s', _job.rerun_ids[cardinality(_job.rerun_ids)])
-        WHEN _job.undo_ids IS NOT NULL THEN 'its steps have been undone, so only a rerun can do them again' END
-$$;
+-- Null if a job that has ended may go on from its journal, and otherwise why it may not. What forbids that to
+-- an ancestor forbids it to this job too, or it could ship what has been refunded.
+CREATE OR REPLACE FUNCTION _why_final(_job job) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _who text := 'it';
+    _child bigint;
+BEGIN
+    WHILE _job.id IS NOT NULL LOOP
+        SELECT child_id INTO _child FROM undone_below WHERE job_id = _job.id AND NOT _is_unfinished(_job.id) AND EXISTS (
+            SELECT FROM edge WHERE (job_id, waiter_id) = (child_id, _job.id) AND name IN (SELECT name FROM _fatal_waits(_job.id))
+        ) LIMIT 1;
+        IF EXISTS (SELECT FROM erasure WHERE job_id = _job.id) THEN
+            RETURN _who || ' is being erased';
+        ELSIF _job.rerun_ids IS NOT NULL THEN
+            RETURN format('%s has been rerun, as job %s', _who, _job.rerun_ids[cardinality(_job.rerun_ids)]);
+        ELSIF _job.undo_ids IS NOT NULL THEN
+            RETURN _who || ' has had its steps undone, so only a rerun can do them again';
+        ELSIF _child IS NOT NULL THEN
+            RETURN format('%s needs job %s, whose work has been undone, so only a rerun can do that again', _who, _child);
+        END IF;
+        _who := format('its ancestor, job %s,', _job.parent_id);
+        SELECT * INTO _job FROM job WHERE id = _job.parent_id;
+    END LOOP;
+    RETURN NULL;
+END $$;

@@ -26,7 +26,11 @@ BEGIN
         SET status = CASE WHEN old.turn IS NULL THEN excluded.status ELSE old.status END,
             value = CASE WHEN old.turn IS NULL THEN excluded.value ELSE old.value END,
             stored_at = CASE WHEN old.turn IS NULL THEN excluded.stored_at ELSE old.stored_at END,
-            undo = CASE WHEN old.turn IS NULL THEN coalesce(excluded.undo, old.undo) ELSE old.undo END,
+            -- Only a success settles what came of an earlier call that was cut off.
+            undo = CASE WHEN old.turn IS NOT NULL OR excluded.undo IS NULL THEN old.undo
+                        WHEN excluded.status = 'open' AND old.undo IS NOT NULL
+                             AND (old.status <> 'failed' OR old.undo -> 'was_cut_off' IS NOT NULL)
+                        THEN '{"was_cut_off": true}' ELSE excluded.undo END,
             turn = coalesce(old.turn, excluded.turn),
             given = old.given OR excluded.given, final = old.final OR excluded.final,
             cancelled_after = coalesce(old.cancelled_after, excluded.cancelled_after),

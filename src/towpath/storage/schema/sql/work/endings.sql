@@ -53,7 +53,7 @@ BEGIN
         WHEN (SELECT true FROM journal WHERE job_id = id AND undo IS NOT NULL LIMIT 1) THEN NOT _is_erased(id) END;
     WITH failed AS MATERIALIZED (
         SELECT ending.id, status, job.* FROM unnest(_endings) ending CROSS JOIN LATERAL (
-            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind, sleepers, undo_ids
+            SELECT queue, type, lane, pause_on_dlq, on_failure, hooks_behind, sleepers, undo_ids, headers
             FROM job WHERE id = ending.id LIMIT 1
         ) job WHERE status <> 'completed'
     ), blocked AS (
@@ -65,7 +65,7 @@ BEGIN
     ), judged AS (
         -- No failure hook runs for a purged job, since nothing is left to look at. Nor does one run for a job
         -- that is itself a hook, or that the same hook has enqueued, since that could loop for ever.
-        SELECT id, status, hook || jsonb_build_object('hooks_behind', hooks_behind || (hook ->> 'type'))
+        SELECT id, status, undo_ids, _with_headers(hook, headers) || jsonb_build_object('hooks_behind', hooks_behind || (hook ->> 'type'))
                    || jsonb_strip_nulls(jsonb_build_object('dependencies', undo_ids, 'allow_failures', true)) AS hook,
                CASE WHEN status <> 'purged' AND hook ? 'type' AND (hook ->> 'type' = ANY (hooks_behind)) IS NOT TRUE
                          AND (on_failure IS NOT NULL OR (type = ANY (hooks_behind)) IS NOT TRUE)
@@ -75,7 +75,9 @@ BEGIN
         ) chosen
     )
     SELECT json_agg(hook) FILTER (WHERE has_hook), array_agg(id) FILTER (WHERE has_hook),
-           array_agg(id) FILTER (WHERE status <> 'dlq' AND _has_children(id)), ARRAY(SELECT unnest(sleepers) FROM failed)
+           -- The children of a dead job go on, unless it has been undone and so will never want them.
+           array_agg(id) FILTER (WHERE (status <> 'dlq' OR undo_ids IS NOT NULL) AND _has_children(id)),
+           ARRAY(SELECT unnest(sleepers) FROM failed)
     INTO _hooks, _hooked, _parents, _sleepers FROM judged;
     PERFORM _add_sweeps('cancel_children', _parents);
     IF _sleepers <> '{}' THEN
@@ -87,7 +89,7 @@ BEGIN
         _old := nextval('tick');
         _hook_ids := (_store_jobs(_hooks, ARRAY(SELECT format('{"job_id":%s}', unnest(_hooked))), false)).ids;
         PERFORM _link_dependencies(_hooks, _hook_ids, '{}', _old);
-        UPDATE job SET hook_id = added.hook_id FROM (
+        UPDATE job SET hook_id = added.hook_id, past_hooks = nullif(array_remove(past_hooks || job.hook_id, NULL), '{}') FROM (
             SELECT (SELECT ctid FROM job WHERE id = pairs.id) AS job_row, hook_id
             FROM unnest(_hooked, _hook_ids) AS pairs (id, hook_id) OFFSET 0
         ) added WHERE ctid = job_row;

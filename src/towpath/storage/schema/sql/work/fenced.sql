@@ -31,6 +31,12 @@ BEGIN
 END $$;
 CALL _entry_point('checkpoint_v3', '_cursor::text');
 
+-- Equal for equal cursors. A sealed one differs each time, so it goes by the tag that its run has passed on.
+CREATE OR REPLACE FUNCTION _cursor_mark(_cursor text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended(CASE WHEN starts_with(_cursor, _seal_mark())
+        THEN coalesce(nullif(rtrim(split_part(_cursor, '~', 2), '"'), ''), md5(_cursor)) ELSE _cursor END, 0)
+$$;
+
 -- _added is the reply of the checkpoint's enqueue, and is returned as it is. The enqueue runs before this
 -- function, since a dedup key can make it wait, and the run's row must not stay locked meanwhile.
 CREATE OR REPLACE FUNCTION _store_cursor(_id bigint, _token bigint, _worker bigint, _cursor json, _added json)
@@ -40,9 +46,11 @@ BEGIN
     IF _added ->> 'ids' IS NOT NULL THEN
         -- A checkpoint resets the job's attempts, since it has made progress. One at the very cursor where the
         -- job last failed is no progress, so it restores the counts from that failure instead.
-        UPDATE job SET cursor = _cursor, output_kept = _last_output(_id), (attempts, crashes, crashes_alone) = (
+        UPDATE job SET cursor = _cursor, output_kept = CASE
+            WHEN _cursor_mark(_cursor::text) = _cursor_mark(cursor::text) THEN output_kept ELSE _last_output(_id) END,
+        (attempts, crashes, crashes_alone) = (
             SELECT coalesce(same[2], 0), coalesce(same[3], 0), coalesce(same[4], 0)
-            FROM (SELECT CASE WHEN setback[1] = hashtextextended(_cursor::text, 0) THEN setback END AS same) compared
+            FROM (SELECT CASE WHEN setback[1] = _cursor_mark(_cursor::text) THEN setback END AS same) compared
         ) WHERE id = _id;
     END IF;
     RETURN _added;

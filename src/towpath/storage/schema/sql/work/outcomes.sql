@@ -99,7 +99,7 @@ BEGIN
             output_kept = CASE WHEN (stopped).cursor IS NULL THEN output_kept ELSE _last_output(job.id) END,
             max_attempts = CASE WHEN is_failure THEN new.max_attempts ELSE job.max_attempts END,
             setback = CASE WHEN NOT is_failure THEN setback WHEN cursor IS NOT NULL THEN
-                ARRAY[hashtextextended(cursor::text, 0), new.attempts, new.crashes, new.crashes_alone] END,
+                ARRAY[_cursor_mark(cursor::text), new.attempts, new.crashes, new.crashes_alone] END,
             queued_runs = CASE WHEN (stopped).outcome <> 'parked' OR expires_at IS NULL THEN queued_runs
                                WHEN _has_only_queued(job) THEN new.runs ELSE queued_runs END
         FROM (SELECT *, (SELECT ctid FROM job WHERE id = settled.id) AS job_row
