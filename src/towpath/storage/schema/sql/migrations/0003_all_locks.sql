@@ -1,8 +1,12 @@
 -- Takes every lock that this format needs before it changes anything, in the way that
 -- 0002_all_locks.sql explains. The name sorts first.
+--
+-- The views come first, since they are replaced too, and a reader takes a view before its tables.
 DO $$
 DECLARE
-    _tables text[] := ARRAY[
+    _views text[] := ARRAY(SELECT relname FROM pg_class WHERE relnamespace = to_regnamespace('@schema@') AND relkind = 'v'
+                           ORDER BY starts_with(relname, '_'), relname);
+    _tables text[] := _views || ARRAY[
         'job', 'scheduled', 'event', 'wait', 'step', 'dedup', 'worker', 'alarm', 'lane_state', 'tally', 'total', 'quota', 'draw',
         'quota_total', 'note', 'schema_version'];
     _table text;
@@ -10,7 +14,9 @@ BEGIN
     FOR _round IN 1..10 LOOP
         BEGIN
             FOREACH _table IN ARRAY _tables LOOP
-                EXECUTE format('LOCK TABLE %I', _table);
+                -- LOCK would also take all of a view's tables. This changes nothing, and takes the view alone.
+                EXECUTE format(CASE WHEN _table = ANY (_views) THEN 'ALTER VIEW %I RESET (check_option)'
+                                    ELSE 'LOCK TABLE %I' END, _table);
             END LOOP;
             RETURN;
         EXCEPTION WHEN lock_not_available THEN
