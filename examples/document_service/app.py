@@ -111,7 +111,7 @@ async def page() -> Response:
 @app.post("/{tenant}/{order}")
 async def upload(tenant: str, order: str, request: Request) -> int:
     job_of(tenant, order)
-    text = (await request.body()).decode(errors="replace")
+    text = (await request.body()).decode("utf-8-sig", errors="replace")
     return (await process.enqueue(tenant, order, text.replace("\r\n", "\n").split("\n\n"))).id
 
 
