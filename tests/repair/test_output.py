@@ -151,7 +151,9 @@ async def test_a_restart_leaves_what_came_before_the_cursor(queue, how):
 
 
 @pytest.mark.parametrize("what", ["step", "completion"])
-async def test_output_is_stored_before_what_commits_in_the_handlers_transaction(queue, url, what):
+async def test_output_is_stored_before_what_commits_in_the_handlers_transaction(
+    queue, url, sql, what
+):
     @queue.register("t")
     async def handler(job):
         async def write():
@@ -164,8 +166,7 @@ async def test_output_is_stored_before_what_commits_in_the_handlers_transaction(
             else:
                 await write()
                 await job.complete(connection=connection)
-            stored = await connection.execute("SELECT count(*) FROM towpath.output")
-            counts.append((await stored.fetchone())[0])
+            counts.extend(sql("SELECT count(*) FROM towpath.output")[0])
 
     added, counts = await queue.enqueue("t"), []
     await queue.start_worker()
