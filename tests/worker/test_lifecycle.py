@@ -29,11 +29,11 @@ async def test_the_register_shows_a_worker_online_and_then_offline(queue):
 
 
 async def test_stopping_claims_no_more_and_renews_leases_until_running_jobs_end(queue, sql):
-    release = asyncio.Event()
-    queue.register("t", lambda job: release.wait())
+    release, begun = asyncio.Event(), []
+    queue.register("t", lambda job: begun.append(job) or release.wait())
     first, second = await queue.enqueue_many([NewJob("t"), NewJob("t")])
     await queue.start_worker(heartbeat_interval=0.02)
-    await reaches(queue, first.id, "processing")
+    await until(lambda: begun)
     stopping = asyncio.create_task(queue.stop_worker())
     [(beat,)] = sql("SELECT beat FROM towpath.worker")
     await until(lambda: sql("SELECT beat FROM towpath.worker")[0][0] > beat + 3)
