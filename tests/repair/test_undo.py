@@ -210,3 +210,15 @@ async def test_bad_undos_a_stand_in_and_drain(queue, shop):
     await queue.cancel(added.id)
     await drain(queue, raise_errors=False)
     assert shop == UNDONE
+
+
+async def test_a_handler_may_end_while_another_task_records_a_steps_beginning(queue):
+    @queue.register("t")
+    async def handler(job):
+        left = asyncio.create_task(job.step(Step("charge", undo="refund"), int))
+        while not ((job._flow and job._flow.running) or left.done()):
+            await asyncio.sleep(0)
+
+    added = await queue.enqueue("t")
+    await queue.start_worker()
+    assert (await ended(queue, added)).status == "completed"

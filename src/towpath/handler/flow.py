@@ -241,7 +241,8 @@ class Flow(Conductor):
         with self.lock:
             call.entry.undo = Undo()
             self.journal.mark(call.entry)
-        await self.until(call, self.journal.is_safe_to_act)
+        # As a call inside the step, so that a run which ends meanwhile does not wait for the step.
+        await self.until(self.new_call(), self.journal.is_safe_to_act)
 
     async def emit(self, text: str) -> None:
         if self.port.interruption and not self.port.has_ended:
