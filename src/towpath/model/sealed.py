@@ -21,8 +21,6 @@ class Cipher(Protocol):
 
 
 def seal(cipher: Cipher, text: str) -> str:
-    if text.startswith(MARK):
-        return text
     return f'{MARK}:{base64.urlsafe_b64encode(cipher.encrypt(text.encode())).decode()}"'
 
 

@@ -71,7 +71,7 @@ BEGIN
 END $$;
 
 -- Refuses a rerun that could repeat work which still stands.
-CREATE OR REPLACE FUNCTION _check_rerun(_job job, _from text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _check_rerun(_job job, _from text, _related bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _undo record;
     _member record;
@@ -90,7 +90,7 @@ BEGIN
             || CASE WHEN cardinality(_names) > 20 THEN ' and more' ELSE '' END, 'none')));
     END IF;
     FOR _member IN
-        SELECT job.id, undo_ids FROM unnest(_lineage(_job.id)) AS head CROSS JOIN LATERAL _family_of(head) member
+        SELECT job.id, undo_ids FROM unnest(_related) AS head CROSS JOIN LATERAL _family_of(head) member
         CROSS JOIN LATERAL (SELECT id, undo_ids FROM job WHERE id = member.id LIMIT 1) job
         WHERE NOT _is_unfinished(head) AND (undo_ids IS NOT NULL OR _is_unfinished(job.id))
     LOOP
@@ -113,6 +113,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _rerun(_id bigint, _from text) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _job job;
+    _related bigint[];
     _standing bigint;
     _window float8;
     _reply json;
@@ -120,8 +121,9 @@ DECLARE
 BEGIN
     PERFORM FROM job WHERE id = ANY (_lineage(_id)) ORDER BY id FOR NO KEY UPDATE;
     _job := _lock_job(_id);
-    _standing := (SELECT min(id) FROM unnest(_lineage(_id)) AS id WHERE _is_unfinished(id));
-    PERFORM _check_rerun(_job, _from);
+    _related := _lineage(_id);  -- again, since another rerun may have held the locks
+    _standing := (SELECT min(id) FROM unnest(_related) AS id WHERE _is_unfinished(id));
+    PERFORM _check_rerun(_job, _from, _related);
     IF _standing IS NULL AND _job.dedup_key IS NOT NULL THEN
         INSERT INTO dedup AS held (queue, type, key, job_id, version) VALUES (_job.queue, _job.type, _job.dedup_key, _id, 1)
         ON CONFLICT (queue, type, key) DO UPDATE SET version = held.version + 1
@@ -148,14 +150,14 @@ BEGIN
         PERFORM _refuse('input', _reply ->> 'refusal');
     END IF;
     _new := _reply -> 'ids' ->> 0;
-    UPDATE job SET rerun_ids = rerun_ids || _new WHERE id = ANY (_lineage(_id));
+    UPDATE job SET rerun_ids = rerun_ids || _new WHERE id = ANY (_related);
     -- No later duplicate may replace the payload that the kept answers belong to.
     UPDATE job SET rerun_of = _id, debouncing = false WHERE id = _new;
     UPDATE debounce SET closed = true WHERE id = _new;
     PERFORM _keep_entries(_id, _from, _new) WHERE _from IS NOT NULL;
 
     -- It takes the place of a dead job that pauses its lane, as a replay would.
-    DELETE FROM blocker WHERE (queue, lane) = (_job.queue, _job.lane) AND job_id = ANY (_lineage(_id));
+    DELETE FROM blocker WHERE (queue, lane) = (_job.queue, _job.lane) AND job_id = ANY (_related);
     IF FOUND THEN
         UPDATE waiting SET position = _front(_id) WHERE id = _new;
         INSERT INTO signal (id, queue, lane, freed, reorder) VALUES (nextval('tick'), _job.queue, _job.lane, 0, true);
