@@ -219,6 +219,16 @@ async def test_calls_in_flight_finish_before_a_refusal_beside_them_ends_the_run(
     )
 
 
+async def test_drain_leaves_no_end_of_a_spend_to_be_sent_later(queue, granted, sql):
+    await queue.enqueue("t", 7)
+    await drain(queue)
+    # Until its end is known, a spend is booked for the latest moment at which it could arrive.
+    assert sql("SELECT sum(amount) FROM towpath.draw WHERE at > clock_timestamp()")[0][0] in (
+        0,
+        None,
+    )
+
+
 async def test_a_crowd_goes_in_order_within_the_limit_and_is_seldom_deferred(queue, sql):
     crowded, order = Quota("crowded", requests=Rate(60, per=0.25)), []
 

@@ -13,6 +13,7 @@ from towpath.model.policy import WorkerSettings
 from towpath.runtime.blocking import result_of
 from towpath.runtime.reactor import wait_for
 from towpath.storage.calls import maintenance, manage, waits, work
+from towpath.storage.transport import spending
 from towpath.worker.fetching.exchange import Exchange
 from towpath.worker.runner import Runner
 from towpath.worker.worker import open_resources
@@ -61,6 +62,8 @@ class InlineWorker:
         next_wait = work.next_wait(self._context.settings.queues)
         time_out = waits.time_out_next(self._context.settings.queues)
         while True:
+            # The end of a spend is sent late, and would move its line after the last look at it.
+            await self._on_reactor(spending.flush(self._database))
             if await self._has_news():
                 return None
             # Asked before the claim, so that a job which comes due in between is not missed.

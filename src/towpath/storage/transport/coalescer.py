@@ -87,6 +87,7 @@ class Coalescer(Generic[Item, Reply]):
         self._riders: list[tuple[Item, int]] = []
         self._riders_due = math.inf
         self._is_sending = False
+        self._sender: Future[None] | None = None
         self._loan: Loan[_Entry] | None = None
 
     async def call(self, item: Item, size: int = 0) -> Reply:
@@ -123,6 +124,13 @@ class Coalescer(Generic[Item, Reply]):
         if is_sooner and self._database.has_own_connections:
             reactor.soon(reactor.loop.call_later, within, self._send_riders, due)
 
+    async def flush(self) -> None:
+        """Sends the items that wait for company, and returns once nothing is in flight."""
+        if self._riders:
+            self._add()
+        if self._sender:
+            await result_of(self._sender)
+
     def _send_riders(self, due: float) -> None:
         with self._lock:
             self._riders_due = math.inf if self._riders_due == due else self._riders_due
@@ -140,7 +148,8 @@ class Coalescer(Generic[Item, Reply]):
             if self._loan:
                 self._loan.recall()
         if not was_sending:
-            self._database.reactor.submit(self._send_all()).add_done_callback(self._abandon)
+            self._sender = sender = self._database.reactor.submit(self._send_all())
+            sender.add_done_callback(self._abandon)
 
     def _take(self) -> list[_Entry]:
         batch: list[_Entry] = []

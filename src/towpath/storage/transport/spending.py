@@ -25,3 +25,7 @@ def send(database: Database, item: quotas.Item) -> Future[quotas.Answer]:
     if spans:
         shared.send_along(item, size, min(min(spans) / 50, 0.1))
     return _SENT
+
+
+async def flush(database: Database) -> None:
+    await coalescer_for(database, quotas.spend).flush()
