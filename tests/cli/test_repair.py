@@ -59,3 +59,16 @@ def test_reseal_fails_while_a_key_is_missing(cli, url, towpath, write_app):
         write_app(source, f"app{code}.py")
         process = towpath("reseal", "--app", f"app{code}:queue")
         assert (process.wait(), words in process.output()) == (code, True)
+
+
+def test_jobs_from_a_file_are_sealed(url, sql, towpath, write_app, tmp_path):
+    key = Fernet.generate_key()
+    write_app(
+        f"from cryptography.fernet import Fernet\nqueue = towpath.Queue(cipher=Fernet({key}))"
+    )
+    (tmp_path / "jobs.jsonl").write_text('"secret 1"\n"secret 2"\n')
+    process = towpath("enqueue", "t", "--file", "jobs.jsonl", "--app", "app:queue")
+    assert process.wait() == 0, process.output()
+    assert sql("SELECT count(*) FROM towpath.job WHERE payload::text !~ 'secret'") == [(2,)]
+    with Queue(url, cipher=Fernet(key)) as queue:
+        assert [job.payload for job in queue.sync.get_jobs()] == ["secret 2", "secret 1"]

@@ -3,11 +3,12 @@
 import asyncio
 
 import pytest
+from cryptography.fernet import Fernet
 from django.db import connection, transaction
-from django.test import AsyncRequestFactory, RequestFactory
+from django.test import AsyncRequestFactory, RequestFactory, override_settings
 
 from towpath import ChildFailed, InvalidInput, Step
-from towpath.integrations.django import defaults, follow_response, new_job, using
+from towpath.integrations.django import defaults, follow_response, get_queue, new_job, using
 from towpath.testing import drain
 
 from tests.integrations.django_project import fixtures
@@ -202,3 +203,23 @@ def test_a_view_streams_a_jobs_updates_under_wsgi_and_asgi(tasks, factory):
     assert f'id: {added.id}:end\nevent: ended\ndata: {{"value":{{"status":"cancelled"' in sent
     again = factory().get("/", headers={"Last-Event-ID": f"{added.id}:end"})
     assert follow_response(again, tasks.queue, added.id).status_code == 204
+
+
+def test_a_task_undoes_a_step_and_all_of_it_can_be_sealed(tasks, sql):
+    with pytest.raises(InvalidInput, match="the step's value alone"):
+        Step("charge", undo=tasks.merge)
+    options = {"cipher": Fernet(Fernet.generate_key())}
+    with override_settings(TASKS={"default": {"BACKEND": fixtures.BACKEND, "OPTIONS": options}}):
+        queue = get_queue()
+        with transaction.atomic():
+            echoed, failed = tasks.echo.enqueue("M4RKER"), tasks.charge_and_fail.enqueue()
+        work(echoed, failed)
+        [undo, _] = queue.sync.get_jobs(type=tasks.echo.module_path)
+        queue.sync.close()
+    assert (undo.undo_of, undo.result) == (int(failed.id), [["2027-01-02"], {}])
+    assert echoed.return_value == [["M4RKER"], {}]
+    assert "M4RKER" in failed.errors[0].traceback
+    for table in ("job", "ended", "jobs"):
+        assert sql(
+            f"SELECT count(*) FROM towpath.{table} t WHERE t::text ~ 'M4RKER|2027-01-02\"'"
+        ) == [(0,)]

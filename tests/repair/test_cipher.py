@@ -11,9 +11,19 @@ import psycopg
 import pytest
 from cryptography.fernet import Fernet, MultiFernet
 
-from towpath import ConfigurationError, DatabaseUnavailable, Dedup, InvalidInput, NewJob, Queue
+from towpath import (
+    ConfigurationError,
+    DatabaseUnavailable,
+    Dedup,
+    Fatal,
+    InvalidInput,
+    NewJob,
+    Queue,
+    Step,
+    current_batch,
+)
 from towpath.handler import output
-from towpath.testing import drain
+from towpath.testing import drain, eager
 
 from tests.repair import app
 from tests.repair.test_output import clean, followed
@@ -244,3 +254,26 @@ async def test_limits_count_clear_bytes_and_towpaths_own_errors_can_be_filtered(
         await drain(queue, raise_errors=False)
         assert (await queue.get_job(added.id)).status == "completed"
         assert await queue.count_jobs(error=(await queue.get_job(later.id)).last_error) == 1
+
+
+async def test_batch_tasks_and_eager_mode_are_sealed_too(url, sql):
+    async with Queue(url, cipher=NEW) as queue:
+
+        @queue.batch_task(name="shout", size=2)
+        async def shout(words: list[str]) -> list[str]:
+            for job in current_batch().jobs:
+                await job.emit(job.payload)
+            return [word.upper() for word in words]
+
+        @queue.register("order")
+        async def order(job):
+            await job.step(Step("charge", undo=shout), lambda: f"{MARKER} refund")
+            raise Fatal(MARKER)
+
+        added = await queue.enqueue_many(shout.job(f"{MARKER} {word}") for word in "ab")
+        with eager(queue, raise_errors=False):
+            await queue.enqueue("order")
+        results = {job.result for job in await queue.get_jobs(type="shout")}
+        assert results == {f"{MARKER} {word}" for word in ("A", "B", "REFUND")}
+        assert clean(await followed(queue, added[1].id)) == [f"{MARKER} b"]
+    assert MARKER not in dump_of(url, sql)

@@ -190,6 +190,22 @@ async def test_a_key_means_the_earliest_unfinished_job(queue):
     assert (await queue.get_job(JobKey("t", "k"))).id == added[-1].id
 
 
+async def test_after_takes_keys(queue):
+    @queue.register("t")
+    async def handler(job):
+        return job.payload or [each async for each in (await job.dependencies()).results()]
+
+    one, _, _ = await queue.enqueue_many(NewJob("t", n, dedup=f"k{n}") for n in (1, 2, 3))
+    with pytest.raises(InvalidInput, match="dedup key 'k4'"):
+        await queue.enqueue_many([NewJob("t"), NewJob("t", after=[one, JobKey("t", "k4")])])
+    assert await queue.count_jobs() == 3
+    fourth = NewJob("t", 4, headers={"key": "x"})
+    after = [JobKey("t", "k3"), fourth, one.id, JobKey("t", "k2")]
+    _, last = await queue.enqueue_many([fourth, NewJob("t", after=after)])
+    await drain(queue)
+    assert (await queue.get_job(last.id)).result == [3, 4, 1, 2]
+
+
 def test_a_queue_that_depends_on_the_arguments_must_be_named(queue):
     @queue.task(name="t", queue=lambda tenant: tenant)
     async def task(tenant: str): ...

@@ -7,7 +7,7 @@ from towpath.errors import SchemaError
 from towpath.handler.calls import Call
 from towpath.handler.flow import Flow
 from towpath.handler.journal import write_of
-from towpath.handler.port import Execute, Pledged, Prepare, Seal
+from towpath.handler.port import AsStored, Execute, Pledged, Prepare, Seal
 from towpath.model.options import NewJob
 from towpath.model.records import Enqueued
 from towpath.runtime.blocking import is_blocking, run_blocking
@@ -65,7 +65,8 @@ async def pledge_checkpoint(
 ) -> list[Enqueued]:
     await check_connection(flow, connection, "the checkpoint", None)
     specs = await flow.request(Prepare(jobs))
-    pledge = journal.pledge_checkpoint(flow.port.fence, cursor, group, specs)
+    stored = await flow.request(AsStored(cursor))
+    pledge = journal.pledge_checkpoint(flow.port.fence, stored, group, specs)
     transaction, added = await _run(flow, connection, pledge)
     _note(flow, Entry("checkpoint", ""), transaction, "a checkpoint", flow.new_call())
     return added

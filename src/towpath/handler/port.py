@@ -85,6 +85,12 @@ class Execute(Request[T]):
     skip_in_outage: bool = False  # the reply is then None
 
 
+class AsStored(Request[str]):
+    """Marks a cursor that equals the sealed one that the run began with."""
+
+    cursor: str
+
+
 class Seal(Request[Operation[T]]):
     """Takes a call that the handler's own connection will make through the worker's cipher."""
 

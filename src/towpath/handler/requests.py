@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -161,10 +160,6 @@ class Requests:
 
         if (cipher := self._database.settings.cipher) is None:
             return operation
-        if operation.name == "pledge_checkpoint_v1":
-            arguments = list(operation.arguments)
-            arguments[3] = self._run.as_stored((arguments[3] or b"").decode()).encode()
-            operation = replace(operation, arguments=tuple(arguments))
         return await result_of(self.insist(lambda: self._database.reactor.submit(attempt())))
 
     async def add_children(self, name: str, jobs: list[NewJob]) -> None:

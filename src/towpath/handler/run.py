@@ -260,6 +260,8 @@ class Run:
                     reply = await self.context.database.call(operation)
             case port.Execute(operation):
                 reply = await result_of(requests.execute(operation))
+            case port.AsStored(cursor):
+                reply = self.as_stored(cursor)
             case port.Seal(operation):
                 reply = await requests.seal(operation)
             case port.Checkpoint():

@@ -43,7 +43,8 @@ class Step:
 
     def __post_init__(self) -> None:
         checks.name("A step's name", self.name)
-        undo.check_undo(self.undo)
+        if self.undo is not None:
+            undo.undoing(self.undo)
 
 
 class StepRun:

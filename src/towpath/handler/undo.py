@@ -1,6 +1,8 @@
 """Describing the job that undoes a step; sql/repair/undo.sql enqueues it."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import singledispatch
 
 from towpath.handler.flow import Flow
 from towpath.handler.port import Prepare
@@ -13,38 +15,33 @@ from towpath.storage.calls.journal import Undo
 _LEFT_OUT = ("dedup_", "dependencies", "expires_")
 
 
-@runtime_checkable
-class Undoing(Protocol):
-    """A task, with or without options."""
+@dataclass(frozen=True, slots=True)
+class Undoing:
+    """How one kind of task is given a step's value."""
 
-    @property
-    def name(self) -> str: ...
-
-    def job(self, value: object, /) -> NewJob: ...
-
-    def _parameter_for_one(self) -> str | None: ...
+    type: str
+    job: Callable[[object, str], NewJob]  # from the value, and from its JSON
+    payload: Callable[[str], str]  # from that JSON alone, whether or not it fits the task
 
 
-def check_undo(undo: object) -> None:
-    if isinstance(undo, Undoing):
-        undo._parameter_for_one()
-    elif isinstance(undo, str):
-        checks.name("undo", undo)
-    elif undo is not None:
+@singledispatch
+def undoing(undo: object) -> Undoing:
+    """Raises if it cannot undo a step. Each kind of task registers itself here."""
+    if not isinstance(undo, str):
         checks.refuse("undo", "a task that takes the step's value, or a job type's name", undo)
+    type = checks.name("undo", undo)
+    return Undoing(type, lambda _, text: NewJob(type, codec.decode("step", text)), str)
 
 
-async def describe(flow: Flow, undo: Undoing | str, value: object, text: str) -> Undo:
+async def describe(flow: Flow, task: object, value: object, text: str) -> Undo:
     """The step has had its effect by now, so this must not fail. If the value does not fit the
     task, the undo gets it all the same, and takes it to the DLQ.
     """
-    type = undo if isinstance(undo, str) else undo.name
+    undo = undoing(task)
     try:
-        job = NewJob(type, codec.decode("step", text)) if isinstance(undo, str) else undo.job(value)
-        [spec] = await flow.port.call(Prepare([job]))
+        [spec] = await flow.port.call(Prepare([undo.job(value, text)]))
     except Exception:
-        log.exception("The undo %r could not be given its options, so it will have none", type)
-        name = None if isinstance(undo, str) else undo._parameter_for_one()
-        return Undo({"type": type}, f"{{{codec.encode('name', name)}:{text}}}" if name else text)
+        log.exception("The undo %r could not be given its options, so it will have none", undo.type)
+        return Undo({"type": undo.type}, undo.payload(text))
     options = {name: it for name, it in spec.options.items() if not name.startswith(_LEFT_OUT)}
     return Undo(options, spec.payload)

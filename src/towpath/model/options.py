@@ -26,6 +26,7 @@ from typing import (
 from towpath.errors import InvalidInput
 from towpath.model import checks, codec
 from towpath.model.checks import Duration
+from towpath.model.keys import JobKey, JobRef
 
 
 class Unset(Enum):
@@ -141,7 +142,7 @@ class NamedTask(Protocol):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-After: TypeAlias = "int | HasId | NewJob | Collection[int | HasId | NewJob]"
+After: TypeAlias = "JobRef | HasId | NewJob | Collection[JobRef | HasId | NewJob]"
 
 OnCrash = Literal["retry", "dlq"]
 Computed = TypeVar("Computed")
@@ -257,16 +258,16 @@ def count_dependencies(after: object) -> int:
         return sys.maxsize
 
 
-def dependencies(after: object, most: int | None = None) -> "list[int | NewJob]":
-    """The ids and the new jobs that `after` names, in order."""
+def dependencies(after: object, most: int | None = None) -> "list[JobRef | NewJob]":
+    """The ids, the keys and the new jobs that `after` names, in order."""
     if isinstance(after, str | bytes | Mapping):
-        checks.refuse("after", "a list of ids, Enqueued or NewJob", after)
-    named: list[int | NewJob] = []
+        checks.refuse("after", "a list of ids, JobKey, Enqueued or NewJob", after)
+    named: list[JobRef | NewJob] = []
     # An iterator is no Collection, so it is refused: a first look would use it up.
     for each in islice(after, most) if isinstance(after, Collection) else [after]:
         job = each if isinstance(each, NewJob) else getattr(each, "id", each)
-        if not isinstance(job, NewJob) and (type(job) is not int or not 0 < job < 2**63):
-            checks.refuse("after", "a list of ids, Enqueued or NewJob", each)
+        if not isinstance(job, NewJob | JobKey) and (type(job) is not int or not 0 < job < 2**63):
+            checks.refuse("after", "a list of ids, JobKey, Enqueued or NewJob", each)
         named.append(job)
     return named
 

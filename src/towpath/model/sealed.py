@@ -10,6 +10,9 @@ from typing import Protocol
 MARK = '"\\u0073ealed'
 UNOPENED = f'{MARK}"'  # what stands for one that this process cannot open; it reads as "sealed"
 NOTICE = ": sealed"  # follows an error's class, in place of its message
+TOKEN = (
+    r":([\w=-]*)(?:~\w*)?"  # the pattern of what follows the mark: the token, and a cursor's tag
+)
 
 _CLASS = re.compile(r"[\w.]+(?=[:\n]|$)")
 

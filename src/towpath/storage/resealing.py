@@ -13,7 +13,7 @@ from towpath.runtime.clock import monotonic
 from towpath.storage.calls import manage
 from towpath.storage.transport.handle import Handle
 
-_TOKEN = re.compile(f'(?:{sealed.NOTICE}\\n)?{re.escape(sealed.MARK)}:([\\w=-]*)(?:~\\w+)?"')
+_TOKEN = re.compile(f'(?:{sealed.NOTICE}\\n)?{re.escape(sealed.MARK)}{sealed.TOKEN}"')
 _CAUSE = re.compile(r"\(([\w.]+): .*?\)(?=, job \d+ \(| and \d+ more$|$)")
 
 

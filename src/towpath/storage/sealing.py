@@ -27,7 +27,7 @@ def _escaped(text: str) -> bytes:
 # Documents and errors are strings in every reply. A preview may be cut short of its last quote.
 _MARK, _NOTICE = _escaped(sealed.MARK), _escaped(f"{sealed.NOTICE}\n")
 _TOKEN = re.compile(
-    b'(%s)?%s:([\\w=-]*)(?:~\\w*)?(?:\\\\")?' % (re.escape(_NOTICE), re.escape(_MARK))
+    b'(%s)?%s%s(?:\\\\")?' % (re.escape(_NOTICE), re.escape(_MARK), sealed.TOKEN.encode())
 )
 
 

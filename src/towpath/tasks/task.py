@@ -7,8 +7,9 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack
 
 from towpath.errors import InvalidInput
 from towpath.handler.registry import Executor, Registry
+from towpath.handler.undo import Undoing, undoing
 from towpath.handler.verdict import RetryOn
-from towpath.model import checks
+from towpath.model import checks, codec
 from towpath.model.backoff import Retry
 from towpath.model.checks import Duration
 from towpath.model.keys import JobKey
@@ -108,11 +109,17 @@ class Enqueuer(Generic[P]):
             )
         return JobKey(self.name, dedup, queue=queue)
 
-    def _parameter_for_one(self) -> str | None:
-        return self._call.parameter_for_one()
-
     def _job(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> NewJob:
         return NewJob(self.name, self._call.to_payload(args, kwargs), **self._options)
+
+
+@undoing.register(Enqueuer)
+def _undoing(task: Enqueuer[...]) -> Undoing:
+    def payload(text: str) -> str:
+        return f"{{{codec.encode('name', name)}:{text}}}" if name else text
+
+    name = task._call.parameter_for_one()
+    return Undoing(task.name, lambda value, _: task.job(value), payload)
 
 
 class SyncEnqueuer(Generic[P]):

@@ -257,7 +257,7 @@ async def _check_sealed(run: Run) -> None:
     if sealed.UNOPENED in (job.payload, job.cursor):
         run.close(UNOPENED)
         raise RunOver
-    if run.context.database.settings.cipher and job.runs:
+    if run.context.database.settings.cipher and job.runs and job.cursor:
         asked = replace(work.body(job.id), stays_sealed=True)
         body = await result_of(run.requests.execute(asked, urgent=True))
         if body and body[1] and body[1].startswith(sealed.MARK):

@@ -5,7 +5,7 @@ import os
 from asgiref.sync import sync_to_async
 from django.db import connection, transaction
 
-from towpath import Fatal, Ordering, current_job
+from towpath import Fatal, Ordering, Step, current_job
 from towpath.integrations.django import defaults, get_queue, new_job
 
 from tests.integrations.django_project.framework import task
@@ -198,3 +198,11 @@ def merge():
 @task
 def picky(how):
     fail.call(how)
+
+
+@task
+def charge_and_fail():
+    job = current_job().sync
+    job.step(Step("charge", undo=echo, returns=datetime.date), datetime.date, 2027, 1, 2)
+    job.emit("M4RKER")
+    raise Fatal("M4RKER")

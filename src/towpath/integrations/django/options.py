@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from towpath.errors import InvalidInput
 from towpath.handler.registry import Executor
+from towpath.handler.undo import Undoing, undoing
 from towpath.handler.verdict import RetryOn, check_retry_on
 from towpath.integrations.django import results
 from towpath.integrations.django.framework import (
@@ -19,7 +20,7 @@ from towpath.integrations.django.framework import (
     task_backends,
 )
 from towpath.integrations.django.queues import OnTowpath
-from towpath.model import checks
+from towpath.model import checks, codec
 from towpath.model.backoff import Retry, check_retry
 from towpath.model.checks import Duration
 from towpath.model.options import NewJob, PortableOptions, given_only
@@ -109,6 +110,19 @@ def new_job(task: AnyTask, /, *args: Any, **kwargs: Any) -> NewJob:
         priority=int(task.priority),
         run_at=run_at,
         **own_options(task),
+    )
+
+
+@undoing.register(Task)
+def _undoing(task: AnyTask) -> Undoing:
+    try:
+        results.bind(task, results.Arguments([None]), follow_wrapped=False)
+    except TypeError as error:
+        raise InvalidInput(f"An undo is called with the step's value alone. {error}") from None
+    return Undoing(
+        task.module_path,
+        lambda _, text: new_job(task, codec.decode("step", text)),
+        lambda text: f'{{"args":[{text}]}}',
     )
 
 

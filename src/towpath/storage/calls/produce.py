@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 
 from towpath.errors import InvalidInput
 from towpath.model import codec
+from towpath.model.keys import JobRef
 from towpath.model.options import (
     BATCH_BYTES,
     MOST_EDGES,
@@ -93,8 +94,8 @@ def _places(jobs: list[NewJob], given: Sequence[NewJob]) -> dict[int, int]:
     return places
 
 
-def _reference(job: int | NewJob, places: dict[int, int]) -> int:
-    if isinstance(job, int):
+def _reference(job: JobRef | NewJob, places: dict[int, int]) -> JobRef:
+    if not isinstance(job, NewJob):
         return job
     if place := places.get(id(job)):
         return -place
@@ -112,7 +113,7 @@ def _check_acyclic(specs: list[JobSpec]) -> None:
     graph: dict[int, list[int]] = {}
     for place, spec in enumerate(specs, 1):
         if isinstance(named := spec.options.get("dependencies"), list):
-            graph[place] = [-each for each in named if each < 0]
+            graph[place] = [-each for each in named if isinstance(each, int) and each < 0]
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

@@ -117,6 +117,9 @@ BEGIN
     IF _refusal IS NOT NULL THEN
         PERFORM _refuse('input', _refusal);
     END IF;
+    IF _dependent AND strpos(_jobs::text, '"key":') > 0 THEN
+        _jobs := _resolve_keys(_jobs::jsonb);
+    END IF;
     SELECT * INTO ids, duplicates FROM _store_jobs(_jobs, _split_payloads(_payloads), _dedup, _parent);
     PERFORM _keep_for_edges(ARRAY(
         SELECT ids[place] FROM unnest(duplicates) AS place
