@@ -277,3 +277,27 @@ async def test_batch_tasks_and_eager_mode_are_sealed_too(url, sql):
         assert results == {f"{MARKER} {word}" for word in ("A", "B", "REFUND")}
         assert clean(await followed(queue, added[1].id)) == [f"{MARKER} b"]
     assert MARKER not in dump_of(url, sql)
+
+
+@pytest.mark.parametrize("how", ["retry", "wake"])
+async def test_same_cursor_twice_in_a_run(url, how):
+    async with Queue(url, retry=0, cipher=NEW) as queue:
+
+        @queue.register("t")
+        async def handler(job):
+            if job.cursor is None:
+                await job.checkpoint(1)
+            await job.emit("a")
+            await job.checkpoint(1)
+            await job.emit("b")
+            if how == "wake":
+                await job.wait_for("go")
+            elif job.runs == 0:
+                raise KeyError
+
+        added = await queue.enqueue("t")
+        await drain(queue, raise_errors=False)
+        if how == "wake":
+            await queue.send_event(added.id, "go")
+        await drain(queue, raise_errors=False)
+        assert clean(await followed(queue, added.id)) == ["a", "b"]

@@ -154,3 +154,47 @@ async def test_a_job_does_not_erase_itself(queue):
         "Nothing was erased"
         in (await ended(queue, await queue.enqueue("forget", "parent"))).last_error
     )
+
+
+@pytest.mark.parametrize("role", ["hook", "rerun"])
+async def test_a_job_that_erases_is_not_erased_as_a_relative(queue, role):
+    done, broken = [], [role == "rerun"]
+
+    @queue.register("forget", max_attempts=1)
+    async def forget(job):
+        if broken[0]:
+            raise Fatal
+        done.append(await queue.erase(headers={"customer": "7"}))
+
+    queue.register("t", lambda job: int("x"), on_failure="forget", max_attempts=1)
+    first = await queue.enqueue("t" if role == "hook" else "forget", headers={"customer": "7"})
+    await queue.start_worker()
+    if role == "rerun":
+        await ended(queue, first)
+        broken[0] = False
+        await queue.rerun(first.id)
+    await idle(queue)
+    left = [(it.type, it.status) for it in await queue.get_jobs()]
+    assert (done, left) == ([1], [("forget", "completed")])
+
+
+async def test_a_stuck_erase_does_not_fail_another_customers(url):
+    go, begun = threading.Event(), threading.Event()
+    async with Queue(url, database_timeout=2) as queue:
+        queue.register("kid", lambda job: begun.set() or go.wait())
+
+        @queue.register("t")
+        async def t(job):
+            await job.join("kids", [NewJob("kid")])
+
+        await queue.enqueue("t", headers={"customer": "7"})
+        await queue.enqueue("t", headers={"customer": "8"}, delay=3600)
+        await queue.start_worker()
+        await until(begun.is_set)
+        try:
+            with pytest.raises(WrongStatus):
+                await queue.erase(headers={"customer": "7"})
+            assert await queue.erase(headers={"customer": "8"}) == 1
+        finally:
+            go.set()
+            await queue.stop_worker()

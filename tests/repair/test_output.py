@@ -6,7 +6,7 @@ import itertools
 import psycopg
 import pytest
 
-from towpath import InvalidInput, JobNotFound, NewJob, Queue, Step
+from towpath import InvalidInput, JobNotFound, NewJob, Queue, Quota, Rate, Step
 from towpath.handler import output
 from towpath.testing import StandInJob, drain
 
@@ -307,3 +307,36 @@ async def test_pruning_leaves_followers_time_to_see_the_ending(queue, url):
         assert clean(await followed(queue, added.id)) == [1]
         pruner.execute(prune, ["3 s"])
     assert await queue.get_job(added.id) is None
+
+
+async def test_output_after_waking_from_a_quota_is_not_lost(queue):
+    quota = Quota("llm", requests=Rate(1, per=3600))
+
+    @queue.register("t")
+    async def handler(job):
+        for page in range(job.cursor or 0, 2):
+            async with job.spend(quota, requests=1):
+                await job.emit(f"text {page}")
+            await job.checkpoint(page + 1)
+            await job.emit(f"saved {page}")
+
+    added = await queue.enqueue("t")
+    await drain(queue, skip_delays=True)
+    got = clean(await followed(queue, added.id))
+    assert got == ["text 0", "saved 0", "text 1", "saved 1"]
+
+
+async def test_output_after_waking_from_a_wait_is_not_lost(queue):
+    @queue.register("t")
+    async def handler(job):
+        if job.cursor is None:
+            await job.checkpoint(1)
+            await job.emit(".")
+        await job.wait_for("go")
+        await job.emit(".")
+
+    added = await queue.enqueue("t")
+    await drain(queue)
+    await queue.send_event(added.id, "go")
+    await drain(queue)
+    assert clean(await followed(queue, added.id)) == [".", "."]

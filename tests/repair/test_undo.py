@@ -222,3 +222,22 @@ async def test_a_handler_may_end_while_another_task_records_a_steps_beginning(qu
     added = await queue.enqueue("t")
     await queue.start_worker()
     assert (await ended(queue, added)).status == "completed"
+
+
+async def test_a_cancel_that_was_put_off_takes_effect_when_the_step_begins_a_wait(queue):
+    begun = asyncio.Event()
+
+    @queue.register("t")
+    async def handler(job):
+        async def charge():
+            begun.set()
+            await until(lambda: job._port.is_draining)
+            await job.wait_for("never")
+
+        await job.step(Step("charge", undo="refund"), charge)
+
+    added = await queue.enqueue("t")
+    await queue.start_worker(lease_duration=3600)  # so that no heartbeat brings the cancel again
+    await begun.wait()
+    await queue.cancel(added.id)
+    assert (await ended(queue, added)).status == "cancelled"

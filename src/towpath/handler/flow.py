@@ -31,7 +31,7 @@ class Flow(Conductor):
     """Its methods are for any thread."""
 
     lines_left = 0  # how often a grant has taken the run out of a line
-    _has_moved_on = False  # it has begun a step, or had an answer, that no earlier run has
+    has_moved_on = False  # it has had a step, an answer or a grant that no earlier run has
     _handler: tuple[TaskTree | None, Home] | None = None  # where it ran, once it has ended
 
     def __init__(self, port: Port, home: Home, is_first_run: bool) -> None:
@@ -229,7 +229,7 @@ class Flow(Conductor):
         with self.lock:
             self.check()
             self.running[call] = None
-            self._has_moved_on = True
+            self.has_moved_on = True
             if self.journal.output:
                 self.journal.output.begin_step(call.entry.name)
                 self._flush()
@@ -253,7 +253,7 @@ class Flow(Conductor):
         step = Call(None).step if enclosing.get() else None
         with self.lock:
             emitted = self.journal.output = self.journal.output or output.Output(PastOutput())
-            fits = emitted.add(step.entry.name if step else None, text, self._has_moved_on)
+            fits = emitted.add(step.entry.name if step else None, text, self.has_moved_on)
             self._flush()
         if not fits:
             self.refuse(
@@ -336,8 +336,10 @@ class Flow(Conductor):
             if not entry.given:
                 # This is stored before the next step begins. Otherwise, after a crash in that step,
                 # a timer could cancel this call as it is replayed, and lead down another branch.
-                entry.given = self._has_moved_on = True
+                entry.given = self.has_moved_on = True
                 self.journal.mark(entry)
+                if self.journal.output and entry.kind != "step" and self._is_alone(call):
+                    self.journal.output.end_replay()
             value, entry.value = entry.value or "null", ""
         return value
 

@@ -204,7 +204,7 @@ class Job:
             self.attempt = self._attempt_at_cursor if text == self._claimed.cursor else 1
         flow.grants = {}  # the next run goes on from here
         if flow.journal.output and text != self._claimed.cursor:
-            flow.journal.output.pass_checkpoint()
+            flow.journal.output.end_replay()
         self.cursor = cursor
         return added
 

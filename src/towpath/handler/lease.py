@@ -134,6 +134,7 @@ class RunGrantor(Scope):
         while not (token := await flow.request(Acquire(name, limit, ttl, others, place.asking()))):
             await place.wait([name])
         place.left([name])
+        flow.has_moved_on = True
         return token
 
     def cool_down(self, token: int, duration: float) -> None:

@@ -62,7 +62,8 @@ class Output:
             self.last += 1
             self.unsent.append(Emitted(self.last, name))
 
-    def pass_checkpoint(self) -> None:
+    def end_replay(self) -> None:
+        """The handler is past all that earlier runs did, so nothing more is a repeat."""
         self._repeats.clear()
 
     def take(self) -> list[Emitted]:

@@ -86,7 +86,7 @@ class Execute(Request[T]):
 
 
 class AsStored(Request[str]):
-    """Marks a cursor that equals the sealed one that the run began with."""
+    """Tags a cursor that is going to be sealed."""
 
     cursor: str
 

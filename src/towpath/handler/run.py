@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import math
 import os
+import secrets
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -137,6 +138,7 @@ class Run:
     _time_left: float | None = None  # of its timeout, while that clock is stopped
     _grants: dict[int, Grant] | None = None
     _has_watched = False
+    _cursor_and_tag = "", ""  # the latest that it has sealed
     _undoable: frozenset[journal.Key] = frozenset()  # such steps, from their beginning until stored
     _is_cancel_due = False  # it is put off until those have ended
 
@@ -183,9 +185,14 @@ class Run:
         return Requests(self, self.context.database, self.context.registry)
 
     def as_stored(self, cursor: str) -> str:
-        """Sealed anew, the cursor at which the job has failed would pass for progress."""
-        stored = cursor == self.claimed.cursor and self.sealed_cursor
-        return sealed.like(cursor, stored) if stored else cursor
+        """Sealed anew, a cursor that is stored already would pass for progress."""
+        if self.context.database.settings.cipher is None:
+            return cursor
+        if cursor == self.claimed.cursor and self.sealed_cursor:
+            return sealed.tagged(cursor, sealed.tag_of(self.sealed_cursor))
+        if cursor != self._cursor_and_tag[0]:
+            self._cursor_and_tag = cursor, secrets.token_hex(16)
+        return sealed.tagged(*self._cursor_and_tag)
 
     def __str__(self) -> str:
         return f"Job {self.claimed.id} ({self.claimed.type!r})"
@@ -322,6 +329,8 @@ class Run:
             return
         if isinstance(message, port.Watch):
             self.context.stays.watch(self, message, sent)
+            if self._is_cancel_due:
+                self.interrupt("cancelled")
         else:
             self.context.stays.resume(self, sent)
 

@@ -223,7 +223,7 @@ class RunAccount(Scope):
             if answer.draw is not None:
                 self.draw = answer.draw
                 with flow.lock:
-                    flow.grants[self] = Call(None).step
+                    flow.grants[self], flow.has_moved_on = Call(None).step, True
                 flow.check()
                 return
             await place.wait(sorted(set(answer.short)))

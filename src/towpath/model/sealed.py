@@ -27,12 +27,15 @@ def seal(cipher: Cipher, text: str) -> str:
     return f'{MARK}:{base64.urlsafe_b64encode(cipher.encrypt(text.encode())).decode()}"'
 
 
-def like(cursor: str, stored: str) -> str:
-    """For a cursor that equals the one sealed as `stored`. Sealed anew, it keeps that one's tag, by
-    which the database knows that it is no progress; see _cursor_mark in sql/work/fenced.sql.
+def tagged(cursor: str, tag: str) -> str:
+    """For `seal_cursor`. Equal cursors get equal tags, by which the database knows that the second
+    is no progress; see _cursor_mark in sql/work/fenced.sql.
     """
-    tag = stored[:-1].partition("~")[2] or md5(stored.encode(), usedforsecurity=False).hexdigest()
     return f"{cursor}\x1f{tag}"
+
+
+def tag_of(stored: str) -> str:
+    return stored[:-1].partition("~")[2] or md5(stored.encode(), usedforsecurity=False).hexdigest()
 
 
 def seal_cursor(cipher: Cipher, cursor: str) -> str:

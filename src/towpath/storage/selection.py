@@ -46,6 +46,7 @@ class Selection:
     only: filters.Stored
     ids: Sequence[int]  # oldest first
     as_of: datetime | None  # a job that has ended since then is left
+    spared: Sequence[int] = ()  # not taken as anyone's relatives either
 
 
 @dataclass(slots=True)
@@ -138,15 +139,16 @@ async def select(handle: Handle, action: Action, only: filters.Stored) -> Select
 
 async def sparing(handle: Handle, selection: Selection, own: set[int]) -> Selection:
     """Leaves out the caller's jobs, and refuses their ancestors, whose end would cancel them."""
-    ids, above = set(selection.ids), own
+    ids, above, spared = set(selection.ids), own, set[int]()
     while above:
+        spared |= above
         jobs = await handle.call(read.get_briefly(list(above)))
         if taken := (above := {job.parent_id for job in jobs if job.parent_id}) & ids:
             raise InvalidInput(
                 f"Nothing was erased, since the filter matches job {min(taken)}, and this job "
                 "descends from it. Erase from a job that is no child."
             )
-    return replace(selection, ids=sorted(ids - own))
+    return replace(selection, ids=sorted(ids - own), spared=sorted(spared))
 
 
 async def cancel_at_commit(handle: Handle, only: filters.Stored, connection: object) -> int:
@@ -165,7 +167,7 @@ async def change(
     """
     action, changes = selection.action, changes or {}
     if action == "erase":
-        return await _erase(handle, selection.ids, progress)
+        return await _erase(handle, selection, progress)
     # A job that died again since it was selected is not replayed or purged by a repeated request.
     only = selection.only | {"ended_by": selection.as_of}
     size = min(_BATCHES[action], _BATCH_BYTES // max(len(str(changes.get("payload"))), 1) or 1)
@@ -203,24 +205,28 @@ async def change(
     return tally
 
 
-async def _erase(handle: Handle, ids: Sequence[int], progress: Callable[[int], object]) -> Tally:
+async def _erase(handle: Handle, selection: Selection, progress: Callable[[int], object]) -> Tally:
     """Goes round until the jobs and their relatives are gone, or nothing has moved for as long as
     one call may take.
     """
-    tally, size = Tally("erase", len(ids)), _BATCHES["erase"]
-    left = {*ids, *await handle.call(manage.left_erased())}
+
+    async def go_round(jobs: set[int]) -> set[int]:
+        # Newest first, so that no job starts because the one ahead of it is gone.
+        ordered, left = sorted(jobs, reverse=True), set[int]()
+        for at in range(0, len(ordered), size):
+            erased = await handle.call(manage.erase(ordered[at : at + size], [*selection.spared]))
+            left.update(erased.left, erased.relatives)
+            tally.done += erased.done
+            progress(erased.done)
+        return left
+
+    ids, size = selection.ids, _BATCHES["erase"]
+    tally, left = Tally("erase", len(ids)), set(ids)
     for at in range(0, len(ids), 10 * size):
         await handle.call(manage.mark_erased(list(ids[at : at + 10 * size])))
     moved_at = monotonic()
     while left:
-        # Newest first, so that no job starts because the one ahead of it is gone.
-        ordered, before, left = sorted(left, reverse=True), left, set()
-        for at in range(0, len(ordered), size):
-            erased = await handle.call(manage.erase(ordered[at : at + size]))
-            tally.done += erased.done
-            left.update(erased.left, erased.relatives)
-            progress(erased.done)
-        if left != before:
+        if left != (left := await go_round(left)):
             moved_at = monotonic()
         elif monotonic() < moved_at + handle.settings.timeout:
             await pause(0.05)
@@ -230,6 +236,10 @@ async def _erase(handle: Handle, ids: Sequence[int], progress: Callable[[int], o
                 f"job {max(left)} or another has not stopped, or is held by an open transaction. "
                 "Erase them again once it has."
             )
+    # What an earlier erase has left goes too if it can, but this one does not wait for it.
+    left = set(await handle.call(manage.left_erased()))
+    while left != (left := await go_round(left)):
+        pass
     return tally
 
 

@@ -41,8 +41,8 @@ def left_erased() -> Operation[list[int]]:
     return query("left_erased_v1", reply=reading(list[int]))
 
 
-def erase(ids: list[int]) -> Operation[Erased]:
-    return operation("erase_v1", ids, reply=reading(Erased), repeatable=True)
+def erase(ids: list[int], spared: list[int]) -> Operation[Erased]:
+    return operation("erase_v1", ids, spared, reply=reading(Erased), repeatable=True)
 
 
 class StoredText(Struct):

@@ -20,6 +20,7 @@ ALTER TABLE job
     ADD undo_of     bigint,
     ADD rerun_ids   bigint[],
     ADD rerun_of    bigint,
+    ADD barred      text,  -- why an ancestor that has been deleted forbids it to run again
     ADD past_hooks  bigint[];  -- the jobs of its failure hook, from before it was replayed
 
 -- Each ancestor of a job whose steps were undone, and the child through which it is that.

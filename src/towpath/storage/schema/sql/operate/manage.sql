@@ -169,6 +169,7 @@ DECLARE
     _awaiting boolean;
     _was_blocking boolean;
 BEGIN
+    PERFORM _lock_ancestors(_job);
     IF _why_final(_job) IS NOT NULL THEN
         RETURN _why_final(_job);
     ELSIF _job.schedule IS NOT NULL THEN
@@ -246,6 +247,7 @@ CALL _entry_point('replay_v1');
 -- Deletes every trace of locked jobs that hold no slot.
 CREATE OR REPLACE FUNCTION _forget(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM _hand_down_bars(_ids);
     PERFORM _forget_waits(_ids);
     WITH forgotten AS (
         DELETE FROM job WHERE id = ANY (_ids) RETURNING id, queue, type, dedup_key, dedup_mode, expires_at

@@ -3,13 +3,8 @@
 
 -- Whether it or one of its ancestors is being erased. Its ending then starts no undo and no hook.
 CREATE OR REPLACE FUNCTION _is_erased(_id bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _erased boolean;
 BEGIN
-    WHILE _id IS NOT NULL AND _erased IS NULL LOOP
-        SELECT parent_id, (SELECT true FROM erasure WHERE job_id = id) INTO _id, _erased FROM job WHERE id = _id;
-    END LOOP;
-    RETURN _erased IS TRUE;
+    RETURN EXISTS (SELECT FROM erasure WHERE job_id = ANY (_ancestry(_id)));
 END $$;
 
 -- All of the jobs are marked before the first is cancelled, or its ending could start another's undo.
@@ -28,8 +23,9 @@ END $$;
 CALL _entry_point('left_erased_v1');
 
 -- Cancels these jobs, and deletes those that have stopped and have no relatives. Replies with how many those
--- were, the jobs that are `left`, and some of the `relatives` that have to go first.
-CREATE OR REPLACE FUNCTION _erase(_ids bigint[]) RETURNS json LANGUAGE plpgsql AS $$
+-- were, the jobs that are `left`, and some of the `relatives` that have to go first. None of _spared counts
+-- as a relative.
+CREATE OR REPLACE FUNCTION _erase(_ids bigint[], _spared bigint[]) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _locked bigint[] := ARRAY(SELECT id FROM job WHERE id = ANY (_ids) ORDER BY id FOR UPDATE SKIP LOCKED);
     _relatives bigint[];
@@ -43,7 +39,7 @@ BEGIN
         SELECT job.id, relative.id AS relative_id FROM job CROSS JOIN LATERAL (
             (SELECT id FROM job child WHERE parent_id = job.id ORDER BY parent_id, id LIMIT 100000)
             UNION ALL SELECT id FROM job other WHERE other.id = ANY (job.undo_ids || job.rerun_ids || job.past_hooks || job.hook_id)
-        ) relative WHERE job.id = ANY (_locked)
+        ) relative WHERE job.id = ANY (_locked) AND relative.id <> ALL (_spared)
     )
     SELECT ARRAY(SELECT DISTINCT relative_id FROM related), ARRAY(SELECT unnest(_gone) EXCEPT SELECT id FROM related)
     INTO _relatives, _gone;

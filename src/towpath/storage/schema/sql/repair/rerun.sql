@@ -70,6 +70,19 @@ BEGIN
         SELECT id FROM job WHERE id = ANY (ARRAY(TABLE related)) ORDER BY id);
 END $$;
 
+-- These jobs with their descendants, the reruns of those, and so on.
+CREATE OR REPLACE FUNCTION _came_of(_ids bigint[]) RETURNS SETOF job LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE found (id, is_given) AS (
+        SELECT unnest(_ids), true
+        UNION
+        SELECT next.id, false FROM found CROSS JOIN LATERAL (
+            (SELECT id FROM job WHERE parent_id = found.id OFFSET 0)
+            UNION ALL SELECT unnest(rerun_ids) FROM job WHERE id = found.id AND NOT is_given
+        ) next
+    )
+    SELECT job.* FROM found CROSS JOIN LATERAL (SELECT * FROM job WHERE id = found.id LIMIT 1) job
+$$;
+
 -- Refuses a rerun that could repeat work which still stands.
 CREATE OR REPLACE FUNCTION _check_rerun(_job job, _from text, _related bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -84,15 +97,16 @@ BEGIN
     ELSIF _is_unfinished(_job.id) THEN
         PERFORM _refuse('status', format(
             'Job %s is %s. Only a job that has ended can be rerun.', _job.id, (SELECT status FROM jobs WHERE id = _job.id)));
+    ELSIF _why_barred(_job) IS NOT NULL THEN
+        PERFORM _refuse('status', format('Job %s cannot be rerun, because %s.', _job.id, _why_barred(_job)));
     ELSIF _from <> ALL (_names) AND _from IS NOT NULL THEN
         PERFORM _refuse('input', format('Job %s has no step or wait named %s. It has %s.', _job.id, to_json(_from), coalesce(
             (SELECT string_agg(to_json(name)::text, ', ') FROM unnest(_names[:20]) AS name)
             || CASE WHEN cardinality(_names) > 20 THEN ' and more' ELSE '' END, 'none')));
     END IF;
     FOR _member IN
-        SELECT job.id, undo_ids FROM unnest(_related) AS head CROSS JOIN LATERAL _family_of(head) member
-        CROSS JOIN LATERAL (SELECT id, undo_ids FROM job WHERE id = member.id LIMIT 1) job
-        WHERE NOT _is_unfinished(head) AND (undo_ids IS NOT NULL OR _is_unfinished(job.id))
+        SELECT id, undo_ids FROM _came_of(ARRAY(SELECT id FROM unnest(_related) AS id WHERE NOT _is_unfinished(id)))
+        WHERE undo_ids IS NOT NULL OR _is_unfinished(id)
     LOOP
         IF _member.undo_ids IS NULL THEN
             PERFORM _refuse('status', format(
@@ -121,6 +135,7 @@ DECLARE
 BEGIN
     PERFORM FROM job WHERE id = ANY (_lineage(_id)) ORDER BY id FOR NO KEY UPDATE;
     _job := _lock_job(_id);
+    PERFORM _lock_ancestors(_job);
     _related := _lineage(_id);  -- again, since another rerun may have held the locks
     _standing := (SELECT min(id) FROM unnest(_related) AS id WHERE _is_unfinished(id));
     PERFORM _check_rerun(_job, _from, _related);
@@ -162,6 +177,11 @@ BEGIN
         UPDATE waiting SET position = _front(_id) WHERE id = _new;
         INSERT INTO signal (id, queue, lane, freed, reorder) VALUES (nextval('tick'), _job.queue, _job.lane, 0, true);
     END IF;
+    -- Its old descendants can no longer be replayed either, and its new ones would wait behind them.
+    FOR _job IN SELECT * FROM _came_of(_related) WHERE pause_on_dlq AND parent_id IS NOT NULL LOOP
+        DELETE FROM blocker WHERE (queue, lane, job_id) = (_job.queue, _job.lane, _job.id);
+        PERFORM _signal(_job.queue, _job.lane, 0) WHERE FOUND;
+    END LOOP;
     RETURN _reply;
 END $$;
 CALL _entry_point('rerun_v1');

@@ -9,6 +9,15 @@ BEGIN
         ELSE _headers::text END) END;
 END $$;
 
+-- An undo would wait for ever in a lane that its own job or a relative pauses, since that cannot be replayed.
+CREATE OR REPLACE FUNCTION _is_paused_by_family(_job job, _queue text, _lane text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (_job.pause_on_dlq AND (_job.queue, _job.lane) = (_queue, _lane)
+            AND (SELECT status FROM ended WHERE id = _job.id) = 'dlq')
+        OR EXISTS (SELECT FROM blocker WHERE (queue, lane) = (_queue, _lane) AND _ancestry(job_id) && _ancestry(_job.id));
+END $$;
+
 -- Enqueues the undos of one job, each after that of the step that came next. A step that has begun and has no
 -- outcome may or may not have had its effect, so nothing is undone for it, and the job's error says so.
 CREATE OR REPLACE FUNCTION _undo_steps(_id bigint) RETURNS void LANGUAGE plpgsql AS $$
@@ -36,11 +45,10 @@ BEGIN
     WHERE id = _id AND _unknown IS NOT NULL;
 
     SELECT array_agg(step_row ORDER BY place), array_agg(undo ->> 'payload' ORDER BY place), json_agg(
-        _with_headers((undo -> 'options')::jsonb, _job.headers) - CASE
-            -- It would wait for ever in a lane that its own job pauses.
-            WHEN _job.pause_on_dlq AND (SELECT status FROM ended WHERE id = _id) = 'dlq' AND (_job.queue, _job.lane)
-                 = (coalesce(undo -> 'options' ->> 'queue', 'default'), undo -> 'options' ->> 'lane')
-            THEN '{lane, cap, strict, pause_on_dlq, rate_limit, rate_per}' ELSE '{}'::text[] END
+        -- An undo that dies must hold up no other, so none pauses its lane.
+        _with_headers((undo -> 'options')::jsonb, _job.headers) - 'pause_on_dlq' - CASE
+            WHEN _is_paused_by_family(_job, coalesce(undo -> 'options' ->> 'queue', 'default'), undo -> 'options' ->> 'lane')
+            THEN '{lane, cap, strict, rate_limit, rate_per}' ELSE '{}'::text[] END
         || jsonb_build_object('dependencies', CASE WHEN place > 1 THEN ARRAY[1 - place] END, 'allow_failures', true)
         ORDER BY place)
     INTO _rows, _payloads, _jobs
@@ -55,35 +63,17 @@ BEGIN
         FROM unnest(_rows, _ids) AS undone (step_row, undo_id) WHERE journal.ctid = step_row;
         UPDATE job SET undo_ids = _ids WHERE id = _id;
         UPDATE job SET undo_of = _id WHERE id = ANY (_ids);
-        INSERT INTO undone_below (job_id, child_id) WITH RECURSIVE above (job_id, child_id) AS (
-            SELECT _job.parent_id, _id
-            UNION ALL SELECT (SELECT parent_id FROM job WHERE id = job_id), job_id FROM above WHERE job_id IS NOT NULL
-        ) SELECT * FROM above WHERE job_id IS NOT NULL;
+        INSERT INTO undone_below (job_id, child_id)
+        SELECT job_id, child_id FROM _ancestry(_id) AS ids, unnest(ids[2:], ids) AS above (job_id, child_id)
+        WHERE job_id IS NOT NULL;
     END IF;
 END $$;
 
--- Null if a job that has ended may go on from its journal, and otherwise why it may not. What forbids that to
--- an ancestor forbids it to this job too, or it could ship what has been refunded.
-CREATE OR REPLACE FUNCTION _why_final(_job job) RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _who text := 'it';
-    _child bigint;
+-- Cancels the descendants of the jobs that have been undone since `tick` stood at _floor, as far as one batch goes.
+-- Left to the sweeps that follow, one that is ready could start beside the refund.
+CREATE OR REPLACE FUNCTION _stop_descendants(_floor bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    WHILE _job.id IS NOT NULL LOOP
-        SELECT child_id INTO _child FROM undone_below WHERE job_id = _job.id AND NOT _is_unfinished(_job.id) AND EXISTS (
-            SELECT FROM edge WHERE (job_id, waiter_id) = (child_id, _job.id) AND name IN (SELECT name FROM _fatal_waits(_job.id))
-        ) LIMIT 1;
-        IF EXISTS (SELECT FROM erasure WHERE job_id = _job.id) THEN
-            RETURN _who || ' is being erased';
-        ELSIF _job.rerun_ids IS NOT NULL THEN
-            RETURN format('%s has been rerun, as job %s', _who, _job.rerun_ids[cardinality(_job.rerun_ids)]);
-        ELSIF _job.undo_ids IS NOT NULL THEN
-            RETURN _who || ' has had its steps undone, so only a rerun can do them again';
-        ELSIF _child IS NOT NULL THEN
-            RETURN format('%s needs job %s, whose work has been undone, so only a rerun can do that again', _who, _child);
-        END IF;
-        _who := format('its ancestor, job %s,', _job.parent_id);
-        SELECT * INTO _job FROM job WHERE id = _job.parent_id;
-    END LOOP;
-    RETURN NULL;
+    IF (SELECT id FROM sweep WHERE id > _floor ORDER BY id LIMIT 1) IS NOT NULL THEN
+        PERFORM _follow_up(_floor => _floor);
+    END IF;
 END $$;

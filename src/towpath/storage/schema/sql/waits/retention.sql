@@ -21,7 +21,10 @@ BEGIN
                     (SELECT CASE WHEN hook_id IS NOT NULL AND _may_run_again(hook_id) THEN hook_id
                                  -- A rerun takes an undo that is gone for one that has completed.
                                  WHEN undo_of IS NOT NULL AND (SELECT status FROM ended WHERE id = _id) = 'cancelled'
-                                 THEN (SELECT id FROM job undone WHERE undone.id = job.undo_of) END
+                                 THEN (SELECT id FROM job undone WHERE undone.id = job.undo_of)
+                                 -- And only its own rerun shows that an undo which failed has been made up for.
+                                 WHEN rerun_of IS NOT NULL THEN (SELECT id FROM job undone WHERE undone.id = (
+                                     SELECT undo_of FROM job undo WHERE undo.id = (_lineage(_id))[1])) END
                      FROM job WHERE id = _id));
 END $$;
 

@@ -89,6 +89,7 @@ $$;
 
 -- Whether a surviving job waits for this child, directly or through others. A job does not survive if it is
 -- _parent, a descendant of _parent, or a descendant of a cancelled job. At most 100 waiters are looked at.
+-- Once an ancestor has been undone, only a join keeps the child alive: a job that comes after it does not.
 CREATE OR REPLACE FUNCTION _is_shared(_child bigint, _parent bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (
@@ -96,7 +97,9 @@ BEGIN
             SELECT _child AS id
             UNION
             SELECT waiter_id FROM above CROSS JOIN LATERAL (
-                SELECT waiter_id FROM edge WHERE job_id = above.id AND outcome = 'open' AND waiter_id <> _parent LIMIT 100
+                SELECT waiter_id FROM edge WHERE job_id = above.id AND outcome = 'open' AND waiter_id <> _parent
+                  AND (name <> '' OR NOT EXISTS (SELECT FROM job WHERE id = ANY (_ancestry(_parent)) AND undo_ids IS NOT NULL))
+                LIMIT 100
             ) waiter WHERE _is_unfinished(waiter_id)
         )
         SELECT FROM (SELECT id FROM above OFFSET 1 LIMIT 100) waiter WHERE NOT EXISTS (

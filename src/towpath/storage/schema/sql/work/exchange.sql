@@ -99,6 +99,7 @@ DECLARE
     _freed signal[];
     _refused bigint[];
     _fates text[];
+    _tick bigint;
     _visited text[];
     _many boolean;
     _first int;
@@ -122,7 +123,9 @@ BEGIN
         SELECT * INTO _accepted, _refused, _freed FROM _complete_runs(_worker, _completed);
     END IF;
     IF _outcomes IS NOT NULL THEN
+        _tick := nextval('tick');
         _fates := _finish_runs(_worker, _outcomes);
+        PERFORM _stop_descendants(_tick);
     END IF;
     _fold_at := _attend_waits(_note_floor, _alarm_floor);  -- first, since it makes jobs due
     _more := (_fold_at <= clock_timestamp()) IS TRUE;

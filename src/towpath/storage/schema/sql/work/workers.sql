@@ -105,6 +105,8 @@ DECLARE
         SELECT ctid FROM running r WHERE (SELECT expired FROM _run_lease WHERE id = r.id)
         LIMIT _limit FOR UPDATE SKIP LOCKED);
     _stopped stopped_run[];
+    _settled settlement[];
+    _tick bigint;
 BEGIN
     WITH lost AS (
         -- Asked again, as a heartbeat may have come in since.
@@ -119,9 +121,12 @@ BEGIN
     IF _stopped IS NULL THEN
         RETURN '[]';
     END IF;
+    _tick := nextval('tick');
+    _settled := _settle_runs(_stopped);
+    PERFORM _stop_descendants(_tick);
     RETURN to_json(ARRAY(
         SELECT json_build_object(
             'id', id, 'worker_id', (stopped).run.worker_id, 'type', type, 'status', status)
-        FROM unnest(_settle_runs(_stopped))));
+        FROM unnest(_settled)));
 END $$;
 CALL _entry_point('recover_v1');
