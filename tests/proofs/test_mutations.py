@@ -52,7 +52,7 @@ def late_commit(ordering):
     return partial(test, ordering=ordering), "a job was skipped"
 
 
-COMPLETION_TOKEN = ("_complete_runs", r"held\.token = done\.token", "true")
+COMPLETION_TOKEN = ("_complete_runs", r"held\.token = run\.token", "true")
 PARKING_NOTE = ("_place_jobs", r"HAVING count\(\*\) > 0", "HAVING false")
 
 MUTATIONS = {
@@ -100,6 +100,10 @@ MUTATIONS = {
     "the look for an ending in flight": (
         ("_fold_notes", r"_ending_in_flight\(id\)", "false"),
         (waits.test_a_child_is_the_duplicate_of_a_job_that_is_ending, "hangs"),
+    ),
+    "the count of a follower's dependencies": (
+        ("_release_follower", r" AND jobs = completed \+ 1", ""),
+        (waits.test_the_last_two_dependencies_end_at_once, "too early"),
     ),
     "the note of an event": (
         ("_send_event", r"ARRAY\[_id\]", "'{}'"),

@@ -106,3 +106,18 @@ async def test_a_worker_finds_a_job_whose_commit_sent_no_hint(queue, url, monkey
         first.commit()
         await until(found.is_set)
         assert (await ended(queue, late)).status == "completed"
+
+
+@pytest.mark.parametrize("followers", [1, 2])
+@pytest.mark.parametrize("room", [0, 1, 2])
+@pytest.mark.parametrize("queue", ["default", "other"])
+def test_a_worker_notifies_only_of_the_followers_that_it_leaves(url, hints, followers, room, queue):
+    with Session(url) as worker:
+        [first] = worker.register().add(1)
+        worker.add(followers, after=[first], queue=queue)
+        assert worker.claim() == [first]
+        hints()
+        reply = worker.exchange(room, [worker.outcome(first)], queues=["default"])
+        taken = min(room, followers) if queue == "default" else 0
+        assert len(reply.jobs or ()) == taken
+        assert hints() == ([f"work:{queue}"] if taken < followers else [])

@@ -37,6 +37,49 @@ def test_the_last_two_children_end_at_once(sessions):
     assert third.completed_in(parent) == 2
 
 
+def test_the_last_two_dependencies_end_at_once(sessions):
+    first, second, third = sessions
+    later = third.enqueue(after=third.add(2, queue="kids")).id
+    third.follow_up()
+    [one], [other] = first.claim(1, ["kids"]), second.claim(1, ["kids"])
+    first.begin().finish(one)
+    second.begin().finish(other)
+    first.commit()
+    assert third.claim(queues=["default"]) == [], "it started too early"
+    second.commit()
+    goes_on(third, later)
+
+
+@pytest.mark.parametrize("commits_first", ["ending", "enqueue"])
+def test_a_second_follower_is_added_as_the_first_is_released(sessions, commits_first):
+    worker, producer, third = sessions
+    [first] = worker.add(1, queue="kids")
+    released = third.enqueue(after=[first], queue="other").id
+    third.follow_up()
+    worker.claim(queues=["kids"])
+    later = producer.begin().enqueue(after=[first]).id
+    worker.begin().finish(first)
+    for session in (worker, producer) if commits_first == "ending" else (producer, worker):
+        third.follow_up()
+        session.commit()
+    assert third.claim(queues=["other"]) == [released]
+    goes_on(third, later)
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_a_follower_is_being_cancelled_as_its_dependency_completes(sessions, ending):
+    worker, operator, third = sessions
+    [first] = worker.add(1, queue="kids")
+    later = third.enqueue(after=[first]).id
+    third.follow_up()
+    worker.claim(queues=["kids"])
+    operator.begin().on_job("cancel", later)
+    worker.finish(first)
+    getattr(operator, ending)()
+    third.follow_up()
+    assert third.claim(queues=["default"]) == ([later] if ending == "rollback" else [])
+
+
 @pytest.mark.parametrize("order", ["child first", "parking first", "both open"])
 def test_a_child_ends_as_its_parent_parks(sessions, order):
     worker, other, third = sessions

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import socket
 import threading
@@ -177,3 +178,16 @@ async def test_a_jobs_own_short_lease_is_renewed_at_its_own_pace(queue, sql):
     release.set()
     await ended(queue, added)
     assert await outcomes(queue, added) == ["completed"]
+
+
+@pytest.mark.parametrize(("own", "during"), [(700, 25_000), (0, 0), (90_000, 90_000)])
+async def test_the_collector_has_room_for_the_runs_only_while_the_worker_runs(queue, own, during):
+    before = gc.get_threshold()
+    gc.set_threshold(own)
+    try:
+        await queue.start_worker(concurrency=500)
+        assert gc.get_threshold()[0] == during
+        await queue.stop_worker()
+        assert gc.get_threshold()[0] == own
+    finally:
+        gc.set_threshold(*before)

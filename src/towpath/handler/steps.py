@@ -203,7 +203,7 @@ class StepRun:
 
     def _store_late(self, thread: Future[Ending]) -> None:
         """Nothing can stop a thread, so a step whose caller was cancelled may still finish."""
-        value, error = thread.result()
+        value, error = thread.result().result, thread.result().error
         text = None
         if inspect.iscoroutine(value):
             value.close()

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
+
+from msgspec import Struct
 
 from towpath.runtime.blocking import promise, result_of
 
@@ -18,7 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Ending(NamedTuple):
+class Ending(Struct, frozen=True):
     """A value, since an asyncio future cannot carry a StopIteration or a SystemExit."""
 
     result: Any = None

@@ -82,11 +82,10 @@ class Gathering:
                         del waiting[member]
                         member.ending.set_result(Ending())
                     raise
-        result, error = ending.result()
-        if error is not None:
+        if (error := ending.result().error) is not None:
             # Jobs may share one exception, which would otherwise gather all of their frames.
             raise BaseException.with_traceback(error, member.frames)
-        return result
+        return ending.result().result
 
     def _key_of(self, item: object) -> Hashable:
         key = self._key_function(item) if self._key_function else None

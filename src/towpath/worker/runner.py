@@ -144,7 +144,8 @@ class Runner:
             elif handler.batching:
                 result = await self._gathering(job.type, handler).join(run, job)
             else:
-                result, error = (await self._executor(handler).execute(handler, jobs))[0]
+                [ending] = await self._executor(handler).execute(handler, jobs)
+                result, error = ending.result, ending.error
             if run.pledges and error is None:
                 await _require_committed(run)
         except BaseException as raised:  # SystemExit too: no handler may end the worker
@@ -221,22 +222,20 @@ class Runner:
         """A task may be cancelled while a thread goes on. Its run keeps its slot until that
         returns.
         """
-
-        def finish() -> None:
-            wait([*run.other_threads, *([run.thread[0]] if run.thread else [])])
-            if run.thread and is_cut_off:
-                late = run.thread[0].result()[run.thread[1]]
-                self._finish(
-                    run, late.result, error if inspect.isawaitable(late.result) else late.error
-                )
-            else:
-                self._finish(run, result, error)
-
         is_cut_off = run.thread is not None and not (has_heard and run.thread[0].done())
         if is_cut_off or run.other_threads:
-            self._in_thread.submit(finish)
+            self._in_thread.submit(self._finish_late, run, result, error, is_cut_off)
         else:
             self._finish(run, result, error)
+
+    def _finish_late(
+        self, run: Run, result: object, error: BaseException | None, is_cut_off: bool
+    ) -> None:
+        wait([*run.other_threads, *([run.thread[0]] if run.thread else [])])
+        if run.thread and is_cut_off:
+            late = run.thread[0].result()[run.thread[1]]
+            result, error = late.result, error if inspect.isawaitable(late.result) else late.error
+        self._finish(run, result, error)
 
     def _finish(self, run: Run, result: object, error: BaseException | None) -> None:
         run.duration = monotonic() - (run.started_at or monotonic())

@@ -20,7 +20,7 @@ from towpath.runtime.blocking import is_blocking, pause, promise, result_of
 from towpath.runtime.platform import running_loop, start_thread
 from towpath.runtime.reporting import log
 from towpath.storage.transport.handle import Handle
-from towpath.worker import escapes, forks
+from towpath.worker import collector, escapes, forks
 from towpath.worker.engine import Engine
 
 
@@ -141,6 +141,7 @@ class Worker:
             self._context = context
             async with contextlib.AsyncExitStack() as stack:
                 context.resources = await open_resources(self._registry, stack)
+                stack.enter_context(collector.room_for(self._settings.concurrency))
                 await self._work(context)
         except (asyncio.CancelledError, GeneratorExit):
             pass

@@ -38,7 +38,7 @@ class Executor(Protocol):
 
 
 def runs_of(jobs: list[Job]) -> list[Run]:
-    return [cast(Run, job._port) for job in jobs]
+    return cast("list[Run]", [job._port for job in jobs])
 
 
 def attempt(function: Callable[..., Any], *arguments: object) -> Ending:

@@ -96,8 +96,8 @@ class _Server:
         self._line = line = Line(self._pipe)
         output.discard_if_unread()
         try:
-            endings, error = attempt(self._set_up_and_call, assignment)
-            endings = endings or [Ending(error=error)] * len(assignment.claims)
+            called = attempt(self._set_up_and_call, assignment)
+            endings = called.result or [called] * len(assignment.claims)
             packed: dict[int, Packed] = {}  # once for an error that a whole batch shares
             return Done([_for_parent(ending, packed) for ending in endings], _memory_mb())
         finally:

@@ -15,8 +15,7 @@ from towpath.worker.executors import calling
 
 class OnLoop:
     async def execute(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
-        runs = calling.runs_of(jobs)
-        for run in runs:
+        for run in calling.runs_of(jobs):
             run.begin()
         if not handler.batching:  # its run's own task is stopped by the Cancel that it has already
             return [await calling.call_awaited(jobs, partial(handler.function, jobs[0]))]

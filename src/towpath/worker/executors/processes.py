@@ -173,8 +173,8 @@ class InChild:
 
     async def execute(self, handler: Handler, jobs: list[Job]) -> list[Ending]:
         def call(jobs: list[Job]) -> list[Ending]:
-            endings, error = calling.attempt(self._call, handler, theirs, calling.runs_of(jobs))
-            return endings or [Ending(error=error)] * len(jobs)
+            called = calling.attempt(self._call, handler, theirs, calling.runs_of(jobs))
+            return called.result or [called] * len(jobs)
 
         for run in calling.runs_of(jobs):
             run.stop, run.is_in_child = None, True  # until there is a child to stop

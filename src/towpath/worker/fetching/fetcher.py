@@ -116,7 +116,8 @@ class Fetcher:
         if reply.many_queues and not exchange.selector:
             exchange.selector = QueueSelector(self._settings.polling_interval)
         await exchange.raise_floors(pool)
-        if reply.more or exchange.completer or (runs and len(runs) == exchange.wanted):
+        wants_more = runs and len(runs) == exchange.wanted and self._context.room() > 0
+        if reply.more or exchange.completer or wants_more:
             return 0
         if not runs and self._is_all_quiet(reply):
             await self.cooldown.found_nothing(pool)

@@ -4,6 +4,9 @@
 -- Two habits recur in all of these files. `LATERAL (... LIMIT 1)` looks rows up one by one through
 -- an index, whatever the statistics say. `OFFSET 0` keeps the planner from merging a subquery into
 -- its parent, which would repeat its expressions or change the order of a join.
+--
+-- Where every job passes, there is a third. A function is called in an assignment or a condition, even for no
+-- value, since PERFORM and SELECT start the executor, which costs more than a small function does.
 
 -- A cap and a rate, as a lane or a queue has them. Either may be null.
 DROP TYPE IF EXISTS limits CASCADE;

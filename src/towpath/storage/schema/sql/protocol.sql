@@ -38,7 +38,7 @@ BEGIN
                 SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
             END IF;
             -- The client tries again, and lets other calls use the connection in between.
-            PERFORM set_config('lock_timeout', coalesce(_reply, '2s'), true), set_config('towpath.own', 'on', true);
+            _reply := set_config('lock_timeout', coalesce(_reply, '2s'), true) || set_config('towpath.own', 'on', true);
             _reply := @schema@._%1$s(%3$s);
             COMMIT;
         END $body$

@@ -45,19 +45,22 @@ BEGIN
         SELECT alarm_id FROM line_share WHERE (kind, name) = (_kind, _name) AND alarm_id IS NOT NULL));
 END $$;
 
--- Rings the alarms that are due, folds the notes, and returns when to be called again.
-CREATE OR REPLACE FUNCTION _attend_waits(_note_floor bigint, _alarm_floor timestamptz) RETURNS timestamptz
-LANGUAGE plpgsql AS $$
+-- Rings the alarms that are due, folds the notes, and returns when to be called again. `woken` is as for _fold_notes.
+CREATE OR REPLACE FUNCTION _attend_waits(
+    _note_floor bigint, _alarm_floor timestamptz, OUT again_at timestamptz, OUT woken text[]
+) LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := clock_timestamp();
     _ring_at timestamptz;
     _note bigint;
     _due record;
+    _folded record;
 BEGIN
     SELECT (SELECT min(ring_at) FROM alarm WHERE ring_at >= _alarm_floor), (SELECT min(id) FROM note WHERE id > _note_floor)
     INTO _ring_at, _note;
     IF _note IS NULL AND (_ring_at <= _now) IS NOT TRUE THEN
-        RETURN _ring_at;
+        again_at := _ring_at;
+        RETURN;
     ELSIF _ring_at <= _now THEN
         FOR _due IN
             SELECT kind, name, array_agg(id) AS ids
@@ -71,7 +74,9 @@ BEGIN
         _ring_at := (SELECT greatest(ring_at, clock_timestamp() + interval '2 ms') FROM alarm
                      WHERE ring_at >= _alarm_floor ORDER BY ring_at LIMIT 1);
     END IF;
-    RETURN least(_ring_at, (_fold_notes(_note_floor)).again_at);
+    _folded := _fold_notes(_note_floor);
+    again_at := least(_ring_at, _folded.again_at);
+    woken := _folded.woken;
 END $$;
 
 -- Where a worker's scan of the alarms may start; see work/floors.sql. An alarm is numbered before the clock

@@ -131,5 +131,6 @@ BEGIN
     END IF;
 END $$;
 
--- Its result has changed.
-DROP FUNCTION IF EXISTS _fold_notes(bigint);
+-- Their results have changed.
+DROP FUNCTION IF EXISTS _fold_notes(bigint), _wake(bigint[]), _queue_room(text, jsonb, int),
+                        _choose(text[], jsonb, int, bigint, bigint), _complete_runs(bigint, json);

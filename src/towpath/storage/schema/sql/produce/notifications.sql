@@ -33,13 +33,11 @@ END $$;
 
 -- Whether a transaction is committing jobs just now. Ask before looking for jobs.
 CREATE OR REPLACE FUNCTION _is_any_committing() RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _key bigint := _lock_key('notify', '');
 BEGIN
-    IF pg_try_advisory_xact_lock(_lock_key('notify', '')) THEN
-        RAISE no_data_found;  -- only a rollback lets go of the lock at once
-    END IF;
-    RETURN true;
-EXCEPTION WHEN no_data_found THEN
-    RETURN false;
+    -- A lock of the session, since one of the transaction could not be let go at once.
+    RETURN CASE WHEN pg_try_advisory_lock(_key) THEN NOT pg_advisory_unlock(_key) ELSE true END;
 END $$;
 
 -- Passes on notifications that a worker was to act on, and cannot.

@@ -38,8 +38,8 @@ BEGIN
     WITH changed AS (
         UPDATE edge SET outcome = new.outcome
         FROM (
-            SELECT edge_row, given.outcome, old.outcome AS was FROM unnest(_rows, _outcomes) AS given (edge_row, outcome)
-            CROSS JOIN LATERAL (SELECT * FROM edge WHERE ctid = edge_row LIMIT 1) old
+            SELECT edge_row, given.outcome, old.outcome AS was FROM (SELECT unnest(_rows) AS edge_row, unnest(_outcomes) AS outcome) given
+            CROSS JOIN LATERAL (SELECT waiter_id, name, outcome FROM edge WHERE ctid = edge_row LIMIT 1) old
             -- A wait that has an open edge cannot have been answered meanwhile.
             WHERE CASE WHEN old.outcome = 'open' THEN true ELSE _is_counting(old.waiter_id, old.name) END OFFSET 0
         ) new
@@ -66,22 +66,24 @@ BEGIN
 END $$;
 
 -- Wakes those of the locked jobs whose wait is over. One whose dependency did not complete ends here.
-CREATE OR REPLACE FUNCTION _wake(_ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Returns the queues in which it has made jobs due, for the caller to take those jobs or to tell the workers.
+CREATE OR REPLACE FUNCTION _wake(_ids bigint[]) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _now timestamptz;
+    _tick bigint := nextval('tick');  -- the floor on due times counts on this coming before the clock is read
+    _now timestamptz := clock_timestamp();
     _endings ending[];
     _queues text[];
+    _any_delayed boolean;
+    _any_running boolean;
 BEGIN
-    PERFORM nextval('tick');  -- the floor on due times counts on this coming before the clock is read
-    _now := clock_timestamp();
     WITH woken AS MATERIALIZED (
         SELECT given.id, parked.*, over.wait_row, over.kind, CASE
                    WHEN kind <> 'after' OR allow_failures THEN NULL
                    WHEN dlq > 0 THEN 'dlq' WHEN cancelled > 0 THEN 'cancelled' END AS status,
-               CASE WHEN kind = 'after' THEN _name_failures(whole) END AS error
-        FROM unnest(_ids) AS given (id)
+               CASE WHEN kind = 'after' AND dlq + cancelled > 0 THEN _name_failures(whole) END AS error
+        FROM (SELECT unnest(_ids) AS id) given
         CROSS JOIN LATERAL (
-            SELECT ctid AS wait_row, wait AS whole, * FROM wait
+            SELECT ctid AS wait_row, wait AS whole, kind, allow_failures, dlq, cancelled FROM wait
             WHERE job_id = given.id AND awaited AND _has_come(wait) LIMIT 1
         ) over
         CROSS JOIN LATERAL (
@@ -100,23 +102,27 @@ BEGIN
                    CASE WHEN woken.lane IS NULL THEN _rank(priority, true) END AS rank
             FROM woken CROSS JOIN LATERAL (SELECT priority, scheduled_for FROM job WHERE id = woken.id LIMIT 1) job
             WHERE status IS NULL OFFSET 0
-        ) new WHERE scheduled.ctid = parked_row
-    ), removed AS (
-        DELETE FROM scheduled WHERE ctid = ANY (ARRAY(SELECT parked_row FROM woken WHERE status IS NOT NULL))
-    ), signalled AS (
-        INSERT INTO signal (id, queue, lane)
-        SELECT nextval('tick'), queue, lane FROM woken WHERE status IS NOT NULL AND lane IS NOT NULL
+        ) new WHERE scheduled.ctid = parked_row RETURNING scheduled.due_at
     )
     SELECT array_agg(_ending(id, queue, status, reason => 'DependencyFailed: ' || error))
-               FILTER (WHERE status IS NOT NULL), array_agg(DISTINCT queue)
-    INTO _endings, _queues FROM woken;
+               FILTER (WHERE status IS NOT NULL), array_agg(DISTINCT queue),
+           EXISTS (SELECT FROM made_due WHERE due_at > _now), count(*) < cardinality(_ids)
+    INTO _endings, _queues, _any_delayed, _any_running FROM woken;
     IF _endings IS NOT NULL THEN
+        WITH removed AS (
+            DELETE FROM scheduled WHERE id = ANY (ARRAY(SELECT id FROM unnest(_endings))) RETURNING queue, lane
+        )
+        INSERT INTO signal (id, queue, lane) SELECT nextval('tick'), queue, lane FROM removed WHERE lane IS NOT NULL;
         PERFORM _end_jobs(_endings);
     END IF;
-    PERFORM _notify('work', queue) FROM unnest(_queues) AS queue;
-    -- A run that has not parked is answered in place.
-    PERFORM _notify('answer', worker_id::text) FROM running
-    WHERE id = ANY (_ids) AND (SELECT true FROM wait WHERE job_id = id AND awaited AND _has_come(wait) LIMIT 1);
+    IF _any_running THEN  -- a run that has not parked is answered in place
+        PERFORM _notify('answer', worker_id::text) FROM running
+        WHERE id = ANY (_ids) AND (SELECT true FROM wait WHERE job_id = id AND awaited AND _has_come(wait) LIMIT 1);
+    END IF;
+    IF _any_delayed THEN
+        PERFORM _notify_work(_queues);
+    END IF;
+    RETURN _queues;
 END $$;
 
 -- Takes the oldest notes past _floor, up to about _limit jobs, as one note.
@@ -139,9 +145,10 @@ BEGIN
 END $$;
 
 -- Looks at about _limit jobs at most. Returns how many it did, and when to call it again, which is null if
--- no note is left.
-CREATE OR REPLACE FUNCTION _fold_notes(_floor bigint, _limit int = 5000, OUT jobs int, OUT again_at timestamptz)
-LANGUAGE plpgsql AS $$
+-- no note is left. `woken` is what _wake returns.
+CREATE OR REPLACE FUNCTION _fold_notes(
+    _floor bigint, _limit int = 5000, OUT jobs int, OUT again_at timestamptz, OUT woken text[]
+) LANGUAGE plpgsql AS $$
 DECLARE
     _note note;
     _left note;
@@ -151,19 +158,18 @@ DECLARE
     _locked bigint[];
     _deleted bigint[];
 BEGIN
-    IF (SELECT id FROM note WHERE id > _floor ORDER BY id LIMIT 1) IS NULL THEN
-        jobs := 0;
-        RETURN;
-    END IF;
     _note := _take_notes(_floor, _limit);
-    _left.linked := ARRAY(SELECT id FROM unnest(_note.linked) AS id WHERE _ending_in_flight(id));
+    _left.linked := '{}';
+    IF _note.linked <> '{}' THEN
+        _left.linked := ARRAY(SELECT id FROM unnest(_note.linked) AS id WHERE _ending_in_flight(id));
+    END IF;
     _note.changed := _note.changed || _note.linked;
 
     -- The edges that are out of date. An answered wait keeps its own as they were.
     WITH stale AS MATERIALIZED (
         SELECT link.*, outcome FROM (SELECT DISTINCT unnest(_note.changed) AS id) changed
         CROSS JOIN LATERAL _outcome_of(changed.id)
-        CROSS JOIN LATERAL unnest(array_remove(ARRAY['open', 'dlq'], outcome)) AS was
+        CROSS JOIN LATERAL (SELECT unnest(array_remove(ARRAY['open', 'dlq'], outcome)) AS was) earlier
         CROSS JOIN LATERAL (
             SELECT ctid AS edge_row, waiter_id, name, job_id FROM edge
             -- With the order and the limit, no statistics can make it read the whole table for each job.
@@ -190,7 +196,7 @@ BEGIN
     IF _set_outcomes(_rows, _outcomes) < cardinality(_rows) OR _found = _limit THEN
         _left.changed := _note.changed;
     END IF;
-    PERFORM _wake(_locked);
+    woken := _wake(_locked);
     IF _deleted <> '{}' THEN  -- as when an event is committed after its job was purged
         PERFORM _forget_waits(_deleted);
     END IF;

@@ -271,7 +271,11 @@ BEGIN
     END IF;
     LOOP
         _rows := _sweep(_floor, _limit);
+        IF _rows = 0 AND (SELECT id FROM note WHERE id > _floor ORDER BY id LIMIT 1) IS NULL THEN
+            RETURN false;
+        END IF;
         _folded := _fold_notes(_floor, greatest(_limit, 100));
+        PERFORM _notify_work(_folded.woken);
         IF _rows = 0 AND (_folded.again_at <= clock_timestamp()) IS NOT TRUE THEN
             RETURN false;
         END IF;

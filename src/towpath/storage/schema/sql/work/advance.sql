@@ -102,7 +102,7 @@ BEGIN
         -- With plenty to claim already, a worker is told to call _advance_alone beside its claims.
         backlog := (SELECT count(*) FROM _peek(_queue, _floors, _batch / 2)) = _batch / 2;
     END IF;
-    IF _unread = 0 OR backlog THEN
+    IF backlog THEN
         RETURN;
     END IF;
     FOR _round IN 1..10 LOOP
@@ -129,12 +129,13 @@ DECLARE
     _now timestamptz := clock_timestamp();
     _due tid[];
     _any_unhandled boolean;
+    _any_signal boolean;
+    _moved record;
     _taken record;
     _signals signal[];
     _woken signal[];
     _promoted signal[];
 BEGIN
-    _taken := _take_signals(_queue, _floors, _batch, _worker IS NOT NULL);
     SELECT ARRAY(SELECT ctid FROM scheduled
                  WHERE queue = _queue AND due_at <= _now AND due_at >= _time_floor(_floors, 'due')
                  ORDER BY due_at LIMIT _batch FOR UPDATE SKIP LOCKED),
@@ -142,12 +143,20 @@ BEGIN
                  WHERE queue = _queue AND wake_at <= _now AND wake_at >= _time_floor(_floors, 'wake')
                  ORDER BY wake_at LIMIT _batch),
            (SELECT true FROM scheduled WHERE queue = _queue AND unhandled IS NOT NULL
-            ORDER BY unhandled LIMIT 1)
-    INTO _due, _woken, _any_unhandled;
+            ORDER BY unhandled LIMIT 1),
+           (SELECT true FROM signal WHERE queue = _queue AND id > coalesce((_floors -> 'signal')::bigint, 0)
+            ORDER BY id LIMIT 1)
+    INTO _due, _woken, _any_unhandled, _any_signal;
 
-    more := _taken.more OR _batch IN (cardinality(_due), cardinality(_woken));
-    backlog := _taken.backlog;
+    more := _batch IN (cardinality(_due), cardinality(_woken));
+    backlog := false;
     readied := 0;
+    IF _any_signal THEN
+        _taken := _take_signals(_queue, _floors, _batch, _worker IS NOT NULL);
+        _signals := _taken.signals;
+        more := more OR _taken.more;
+        backlog := _taken.backlog;
+    END IF;
     IF cardinality(_due) = _batch THEN
         _due := _due || _overtakers(_queue, _due, _now);
     END IF;
@@ -155,9 +164,11 @@ BEGIN
         _due := _due || _adoptable(_queue, _worker, _want);
     END IF;
     IF cardinality(_due) > 0 THEN
-        SELECT * INTO readied, _promoted FROM _promote(_queue, _due);
+        _moved := _promote(_queue, _due);
+        readied := _moved.readied;
+        _promoted := _moved.signals;
     END IF;
-    _signals := _taken.signals || _woken || _promoted || _freed;
+    _signals := _signals || _woken || _promoted || _freed;
     IF cardinality(_signals) > 0 THEN
         readied := readied + _admit(_queue, _signals, _horizon);
     END IF;

@@ -55,19 +55,21 @@ END $$;
 -- The same, once it has locked the queue for claiming. Claims on a queue with no cap or rate share the
 -- lock; it then only keeps them apart from a change of settings.
 CREATE OR REPLACE FUNCTION _queue_room(
-    _queue text, _floors jsonb, _want int, OUT room bigint, OUT wake_at timestamptz
+    _queue text, _floors jsonb, _want int, OUT room bigint, OUT wake_at timestamptz, OUT is_rated boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _exclusive boolean := EXISTS (
         SELECT FROM queue WHERE name = _queue AND NOT _queue_limits(queue) IS NULL);
     _settings queue;
+    _void text;
 BEGIN
     IF _exclusive THEN
-        PERFORM pg_advisory_xact_lock(_lock_key('queue', _queue));
+        _void := pg_advisory_xact_lock(_lock_key('queue', _queue));
     ELSE
-        PERFORM pg_advisory_xact_lock_shared(_lock_key('queue', _queue));
+        _void := pg_advisory_xact_lock_shared(_lock_key('queue', _queue));
     END IF;
     SELECT * INTO _settings FROM queue WHERE name = _queue;
+    is_rated := _settings.rate_per IS NOT NULL;
     IF _settings.paused OR _queue_limits(_settings) IS NULL THEN
         room := CASE WHEN _settings.paused THEN 0 ELSE _want END;
     ELSIF _exclusive THEN
@@ -80,10 +82,10 @@ END $$;
 
 -- Locks up to _want jobs from _queues, which are sorted. Priority holds across the queues; at equal
 -- priority they take turns, and _round says whose turn is first. `contended` names the queues
--- that had room and gave nothing, as their ready jobs are in others' hands.
+-- that had room and gave nothing, as their ready jobs are in others' hands. `is_rated` says whether any has a rate.
 CREATE OR REPLACE FUNCTION _choose(
     _queues text[], _floors jsonb, _want int, _round bigint, _cutoff bigint, OUT rows tid[],
-    OUT wake_at timestamptz, OUT contended text[]
+    OUT wake_at timestamptz, OUT contended text[], OUT is_rated boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _queue text;
@@ -94,6 +96,7 @@ DECLARE
     _picked tid[];
 BEGIN
     rows := '{}';
+    is_rated := false;
     FOREACH _queue IN ARRAY _queues LOOP
         IF cardinality(_queues) > 1 THEN
             CONTINUE WHEN NOT EXISTS (SELECT FROM _peek(_queue, _floors -> _queue, 1));
@@ -101,6 +104,7 @@ BEGIN
         _allowed := _queue_room(_queue, _floors -> _queue, _want);
         wake_at := least(wake_at, _allowed.wake_at);
         CONTINUE WHEN _allowed.room = 0;
+        is_rated := is_rated OR _allowed.is_rated;
         _open := _open || _queue;
         _rooms := _rooms || _allowed.room;
     END LOOP;
@@ -136,43 +140,43 @@ END $$;
 
 -- Leases the chosen jobs to a worker. Each is described by an array (storage/calls/wire.py, Claimed),
 -- whose rarely needed tail is left off when it holds nothing but defaults.
-CREATE OR REPLACE FUNCTION _start_runs(
-    _rows tid[], _worker bigint, _token bigint, _lease float8, OUT jobs json, OUT ranks json,
-    OUT claimed bigint, OUT claimed_from jsonb
-) LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION _start_runs(_rows tid[], _worker bigint, _lease float8, _is_rated boolean) RETURNS claim
+LANGUAGE plpgsql AS $$
 DECLARE
+    _token bigint := _new_token();
     _now timestamptz := clock_timestamp();
     -- What a small stored body may unpack to, and still be sent along.
     _largest int := greatest(4096, 4 * 1024 * 1024 / cardinality(_rows));
+    _claim claim;
+    _in_lanes json;  -- the starts that count against a lane's rate
 BEGIN
     WITH taken AS (
-        DELETE FROM ready WHERE ctid = ANY (_rows) RETURNING ready AS entry
+        DELETE FROM ready WHERE ctid = ANY (_rows) RETURNING *
     ), claimed AS (
-        SELECT (entry).*, j.retrying, j.lease_duration, j.waited,
-               CASE WHEN (j.runs, j.scheduled_for) = (0, j.enqueued_at) AND NOT j.bulky
-                         AND num_nonnulls(j.timeout, j.lease_duration, j.cursor, j.headers, j.hooks_behind, j.on_crash, j.rerun_of) = 0
-               THEN json_build_array(
-                   j.id, j.queue, j.type, j.payload::text, date_part('epoch', j.enqueued_at),
-                   coalesce(j.max_attempts, 0), j.waited)
-               ELSE json_build_array(
-                   j.id, j.queue, j.type, CASE WHEN NOT j.bulky THEN j.payload::text END,
-                   date_part('epoch', j.enqueued_at), coalesce(j.max_attempts, 0), j.waited,
-                   date_part('epoch', j.scheduled_for), j.attempts, j.deferrals, j.crashes,
-                   j.timeout, j.lease_duration, CASE WHEN NOT j.bulky THEN j.cursor::text END,
-                   j.headers::text, j.hooks_behind, j.runs, j.on_crash)
+        SELECT taken.id, rank, turn, position, taken.rate_per, taken.queue, taken.lane, retrying, lease_duration, waited,
+               CASE WHEN is_plain AND NOT bulky
+               THEN json_build_array(taken.id, taken.queue, type, payload::text, enqueued_at, max_attempts, waited)
+               ELSE (
+                   SELECT json_build_array(
+                       id, queue, type, CASE WHEN NOT bulky THEN payload::text END, j.enqueued_at, j.max_attempts, waited,
+                       date_part('epoch', scheduled_for), attempts, deferrals, crashes, timeout, lease_duration,
+                       CASE WHEN NOT bulky THEN cursor::text END, headers::text, hooks_behind, runs, on_crash)
+                   FROM job WHERE ctid = j.job_row)
                END AS description
         FROM taken CROSS JOIN LATERAL (
-            -- A bulky body is fetched by its run, so that the size of a reply is bounded.
-            SELECT ctid, *, CASE
-                WHEN pg_column_size(payload) + coalesce(pg_column_size(cursor), 0) > 4096 THEN true
-                WHEN coalesce(pg_column_compression(payload), pg_column_compression(cursor)) IS NULL THEN false
-                ELSE octet_length(payload::text) + coalesce(octet_length(cursor::text), 0) > _largest END AS bulky,
-                greatest(_seconds_in(_now - (entry).due_at), 0) AS waited,
-                CASE WHEN expires_at IS NOT NULL THEN _has_expired(job, _now) END AS has_expired
-            FROM job WHERE id = (entry).id LIMIT 1
+            SELECT ctid AS job_row, type, payload, retrying, lease_duration, dedup_mode,
+                   date_part('epoch', enqueued_at) AS enqueued_at, coalesce(max_attempts, 0) AS max_attempts,
+                   (runs, scheduled_for) = (0, enqueued_at)
+                   AND num_nonnulls(timeout, lease_duration, cursor, headers, hooks_behind, on_crash, rerun_of) = 0 AS is_plain,
+                   -- A bulky body is fetched by its run, so that the size of a reply is bounded.
+                   CASE WHEN pg_column_size(payload) + coalesce(pg_column_size(cursor), 0) > 4096 THEN true
+                        WHEN coalesce(pg_column_compression(payload), pg_column_compression(cursor)) IS NULL THEN false
+                        ELSE octet_length(payload::text) + coalesce(octet_length(cursor::text), 0) > _largest END AS bulky,
+                   greatest(_seconds_in(_now - taken.due_at), 0) AS waited, _has_expired(job, _now) AS has_expired
+            FROM job WHERE id = taken.id LIMIT 1
         ) j
-        WHERE CASE WHEN j.has_expired THEN _expire_taken(entry)
-                   WHEN j.dedup_mode IS NOT NULL THEN _admit_keyed(entry, j.ctid) ELSE true END
+        WHERE CASE WHEN has_expired THEN _expire_taken(ROW(taken.*)::ready)
+                   WHEN dedup_mode IS NOT NULL THEN _admit_keyed(ROW(taken.*)::ready, job_row) ELSE true END
     ), started AS (
         INSERT INTO running (id, token, worker_id, started_at, lease, position, queue, lane)
         SELECT id, _token, _worker, _now, coalesce(lease_duration, _lease), position, queue, lane
@@ -183,22 +187,25 @@ BEGIN
         FROM claimed GROUP BY queue
     ), tallied AS (
         INSERT INTO tally (queue, started, retrying, waited)
-        SELECT queue, by_queue.jobs, -retried, waited FROM by_queue
-    ), rated AS (
-        INSERT INTO rated_start (started_at, expires_at, jobs, queue, lane)
-        SELECT _now, _now + _seconds(rate_per), starts.jobs, queue, lane FROM (
-            SELECT queue, lane, max(rate_per) AS rate_per, count(*) AS jobs
-            FROM claimed WHERE rate_per IS NOT NULL GROUP BY queue, lane
-            UNION ALL
-            SELECT queue, '', rate_per, by_queue.jobs FROM by_queue CROSS JOIN LATERAL (
-                SELECT rate_per FROM queue WHERE name = by_queue.queue AND rate_per IS NOT NULL LIMIT 1
-            ) settings
-        ) starts ORDER BY _rate_lock(queue, lane)
+        SELECT queue, jobs, -retried, waited FROM by_queue
     )
     SELECT (SELECT json_agg(description ORDER BY rank, turn) FROM claimed),
-           json_object_agg(queue, by_queue.ranks), coalesce(sum(by_queue.jobs), 0),
-           jsonb_object_agg(queue, by_queue.jobs)
-    INTO jobs, ranks, _start_runs.claimed, claimed_from FROM by_queue;
+           json_object_agg(queue, ranks), coalesce(sum(jobs), 0), jsonb_object_agg(queue, jobs),
+           (SELECT json_agg(json_build_array(queue, lane, rate_per)) FROM claimed WHERE rate_per IS NOT NULL)
+    INTO _claim.jobs, _claim.ranks, _claim.claimed, _claim.claimed_from, _in_lanes FROM by_queue;
+    IF _is_rated OR _in_lanes IS NOT NULL THEN
+        INSERT INTO rated_start (started_at, expires_at, jobs, queue, lane)
+        SELECT _now, _now + _seconds(rate_per), jobs, queue, lane FROM (
+            SELECT start ->> 0 AS queue, start ->> 1 AS lane, max((start ->> 2)::float8) AS rate_per, count(*) AS jobs
+            FROM json_array_elements(_in_lanes) AS start GROUP BY 1, 2
+            UNION ALL
+            SELECT key, '', rate_per, value::bigint FROM jsonb_each(_claim.claimed_from) CROSS JOIN LATERAL (
+                SELECT rate_per FROM queue WHERE name = key COLLATE "C" AND rate_per IS NOT NULL LIMIT 1
+            ) settings
+        ) starts ORDER BY _rate_lock(queue, lane);
+    END IF;
+    _claim.token := _token;
+    RETURN _claim;
 END $$;
 
 CREATE OR REPLACE FUNCTION _body(_id bigint) RETURNS text[] LANGUAGE plpgsql AS $$

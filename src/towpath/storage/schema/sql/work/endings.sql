@@ -3,8 +3,11 @@
 -- The caller must have taken the jobs out of their state tables, and must free their lanes' slots. It must
 -- also have deleted each job's row in `running` or locked its row in `job`: _ending_in_flight detects an
 -- uncommitted ending by those locks.
-CREATE OR REPLACE FUNCTION _end_jobs(_endings ending[]) RETURNS void LANGUAGE plpgsql AS $$
+--
+-- With _may_release it may make one job ready, and returns that job's queue; see waits/chains.sql.
+CREATE OR REPLACE FUNCTION _end_jobs(_endings ending[], _may_release boolean = false) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
+    _released text;
     _now timestamptz := clock_timestamp();
     _ids bigint[];
     _any_failed boolean;
@@ -22,13 +25,16 @@ BEGIN
                count(*) FILTER (WHERE status = 'dlq'), count(*) FILTER (WHERE status = 'cancelled')
         FROM unnest(_endings) GROUP BY queue
     )
-    SELECT array_agg(id), bool_or(status <> 'completed') INTO _ids, _any_failed FROM recorded;
+    SELECT ids, any_failed, (SELECT true FROM edge WHERE job_id = ANY (ids) LIMIT 1),
+           (SELECT true FROM wait WHERE job_id = ANY (ids) AND turn IS NOT NULL LIMIT 1)
+    INTO _ids, _any_failed, _any_awaited, _any_ticket
+    FROM (SELECT array_agg(id) AS ids, bool_or(status <> 'completed') AS any_failed FROM recorded) summed;
 
-    SELECT (SELECT true FROM edge WHERE job_id = ANY (_ids) LIMIT 1),
-           (SELECT true FROM wait WHERE job_id = ANY (_ids) AND turn IS NOT NULL LIMIT 1)
-    INTO _any_awaited, _any_ticket;
+    IF _any_awaited AND _may_release AND cardinality(_ids) = 1 THEN
+        _released := _release_follower(_ids[1]);
+    END IF;
     -- A caller's older snapshot may not show an edge that is there.
-    IF _any_awaited OR current_setting('transaction_isolation') <> 'read committed' THEN
+    IF (_any_awaited AND _released IS NULL) OR current_setting('transaction_isolation') <> 'read committed' THEN
         INSERT INTO note (id, changed) VALUES (nextval('tick'), _ids);
     END IF;
     IF _any_ticket THEN
@@ -37,6 +43,7 @@ BEGIN
     IF _any_failed THEN
         PERFORM _follow_failures(_endings);
     END IF;
+    RETURN _released;
 END $$;
 
 -- What an ending other than completion sets off: a lane's pause, a family's cancel, undos, a failure hook.

@@ -5,35 +5,34 @@
 -- taken with SKIP LOCKED by whoever goes on to wait. A claim then takes its ready rows, and last of
 -- all the locks on its rates' totals.
 
--- The common case, a whole batch in one statement. `refused` has the places of the fenced runs.
+-- The common case, a whole batch in one statement. `refused` has the places of the fenced runs, and `released` is
+-- as _end_jobs returns it.
 CREATE OR REPLACE FUNCTION _complete_runs(
-    _worker bigint, _completed json, OUT accepted bigint, OUT refused bigint[], OUT freed signal[]
+    _worker bigint, _completed json, OUT accepted bigint, OUT refused bigint[], OUT freed signal[], OUT released text
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    _done record;
     _endings ending[];
 BEGIN
-    SELECT * INTO _done
-    FROM json_to_record(_completed) AS (ids bigint[], tokens bigint[], results text[]);
     WITH finished AS (
         DELETE FROM running USING (
-            SELECT held.ctid AS row, done.result
-            FROM unnest(_done.ids, _done.tokens, _done.results) AS done (id, token, result)
-            CROSS JOIN LATERAL (
-                SELECT ctid, token, worker_id FROM running WHERE id = done.id LIMIT 1
-            ) held
-            WHERE held.token = done.token AND held.worker_id = _worker OFFSET 0
+            SELECT held.ctid AS row, result FROM (
+                SELECT unnest(ids) AS id, unnest(tokens) AS token, unnest(results) AS result
+                FROM json_to_record(_completed) AS (ids bigint[], tokens bigint[], results text[])
+            ) run
+            CROSS JOIN LATERAL (SELECT ctid, token, worker_id FROM running WHERE id = run.id LIMIT 1) held
+            WHERE held.token = run.token AND held.worker_id = _worker OFFSET 0
         ) owned
-        WHERE running.ctid = owned.row RETURNING running.*, result
+        WHERE running.ctid = owned.row RETURNING id, queue, lane, token, started_at, result
     )
     SELECT array_agg(_ending(id, queue, 'completed', result => result::json, token => token,
-                             worker_id => worker_id, started_at => started_at)),
+                             worker_id => _worker, started_at => started_at)),
            array_agg(_lane_signal(queue, lane, 1)) FILTER (WHERE lane IS NOT NULL), count(*)
     INTO _endings, freed, accepted FROM finished;
-    PERFORM _end_jobs(_endings);
-    IF accepted < cardinality(_done.ids) THEN
+    released := _end_jobs(_endings, _may_release => true);
+    IF accepted < json_array_length(_completed -> 'ids') THEN
         refused := ARRAY(
-            SELECT place FROM unnest(_done.ids, _done.tokens) WITH ORDINALITY AS done (id, token, place)
+            SELECT place FROM json_to_record(_completed) AS done (ids bigint[], tokens bigint[]),
+                              unnest(ids, tokens) WITH ORDINALITY AS run (id, token, place)
             WHERE _recorded_status(id, token, _worker) IS NULL);
     END IF;
 END $$;
@@ -43,17 +42,16 @@ CREATE OR REPLACE FUNCTION _claim(
     _worker bigint, _queues text[], _floors jsonb, _want int, _lease float8, _round bigint, _cutoff bigint
 ) RETURNS claim LANGUAGE plpgsql AS $$
 DECLARE
-    _rows tid[];
+    _chosen record := _choose(_queues, _floors, _want, _round, _cutoff);
     _claim claim;
 BEGIN
-    SELECT * INTO _rows, _claim.wake_at, _claim.contended FROM _choose(_queues, _floors, _want, _round, _cutoff);
     _claim.claimed := 0;
-    IF cardinality(_rows) > 0 THEN
-        _claim.token := _new_token();
-        SELECT * INTO _claim.jobs, _claim.ranks, _claim.claimed, _claim.claimed_from
-        FROM _start_runs(_rows, _worker, _claim.token, _lease);
+    IF _chosen.rows <> '{}' THEN
+        _claim := _start_runs(_chosen.rows, _worker, _lease, _chosen.is_rated);
     END IF;
-    _claim.more := _claim.claimed < cardinality(_rows);
+    _claim.wake_at := _chosen.wake_at;
+    _claim.contended := _chosen.contended;
+    _claim.more := _claim.claimed < cardinality(_chosen.rows);
     RETURN _claim;
 END $$;
 
@@ -94,9 +92,12 @@ DECLARE
     _horizon bigint := 0;
     _note_floor bigint := 0;
     _alarm_floor timestamptz := '-infinity';
-    _fold_at timestamptz;
+    _attended record;
+    _done record;
+    _released text;
     _accepted bigint := 0;
     _freed signal[];
+    _freed_here signal[];
     _refused bigint[];
     _fates text[];
     _tick bigint;
@@ -120,15 +121,19 @@ BEGIN
     END IF;
 
     IF _completed IS NOT NULL THEN
-        SELECT * INTO _accepted, _refused, _freed FROM _complete_runs(_worker, _completed);
+        _done := _complete_runs(_worker, _completed);
+        _accepted := _done.accepted;
+        _refused := _done.refused;
+        _freed := _done.freed;
+        _released := _done.released;
     END IF;
     IF _outcomes IS NOT NULL THEN
         _tick := nextval('tick');
         _fates := _finish_runs(_worker, _outcomes);
         PERFORM _stop_descendants(_tick);
     END IF;
-    _fold_at := _attend_waits(_note_floor, _alarm_floor);  -- first, since it makes jobs due
-    _more := (_fold_at <= clock_timestamp()) IS TRUE;
+    _attended := _attend_waits(_note_floor, _alarm_floor);  -- first, since it makes jobs due
+    _more := (_attended.again_at <= clock_timestamp()) IS TRUE;
 
     _visited := coalesce(_queues, _queue_names(_few + 1));
     _many := _by_selector OR cardinality(_visited) > _few;
@@ -139,9 +144,11 @@ BEGIN
         _visited := ARRAY(SELECT unnest(_queues) COLLATE "C" UNION SELECT queue FROM unnest(_freed) ORDER BY 1);
     END IF;
     FOREACH _queue IN ARRAY _visited LOOP
-        _advanced := _advance(
-            _queue, ARRAY(SELECT s FROM unnest(_freed) s WHERE s.queue = _queue),
-            _floors -> _queue, _horizon, _worker, _want);
+        IF _freed IS NOT NULL THEN
+            _freed_here := ARRAY(SELECT s FROM unnest(_freed) s WHERE s.queue = _queue);
+        END IF;
+        _advanced := _advance(_queue, _freed_here, _floors -> _queue, _horizon, _worker, _want);
+        _advanced.readied := _advanced.readied + (_queue IS NOT DISTINCT FROM _released)::int;
         _more := _more OR _advanced.more;
         IF _advanced.backlog THEN
             _backlogs := _backlogs || _queue;
@@ -163,17 +170,20 @@ BEGIN
     ELSE
         _claim := _claim(_worker, _visited, _floors, _want, _lease, _round, NULL);
         IF _claim.claimed < _want THEN
-            SELECT least(_claim.wake_at, min(_next_due(served, _floors -> served))) INTO _claim.wake_at
-            FROM unnest(_visited) AS served;
+            FOREACH _queue IN ARRAY _visited LOOP
+                _claim.wake_at := least(_claim.wake_at, _next_due(_queue, _floors -> _queue));
+            END LOOP;
         END IF;
     END IF;
     _more := _more OR _claim.more IS TRUE;
 
     -- Other workers hear of whatever this one made possible and did not take itself.
-    IF _with_work <> '{}' THEN
-        PERFORM _notify('work', name) FROM unnest(_with_work, _readied) AS moved (name, readied)
-        WHERE _more OR readied > coalesce((_claim.claimed_from -> name)::bigint, 0);
-    END IF;
+    FOREACH _queue IN ARRAY array_remove(_with_work || _attended.woken || _released, NULL) LOOP
+        IF (_more OR _readied[array_position(_with_work, _queue)] > coalesce((_claim.claimed_from -> _queue)::bigint, 0))
+           IS NOT FALSE THEN
+            PERFORM _notify('work', _queue);
+        END IF;
+    END LOOP;
     IF _accepted > _claim.claimed THEN
         PERFORM _notify('work', name) FROM queue
         WHERE name = ANY (_visited) AND (_queue_limits(queue)).cap IS NOT NULL;
@@ -182,7 +192,7 @@ BEGIN
     RETURN json_build_object(
         'refused', _refused, 'fates', _fates, 'token', _claim.token, 'jobs', _claim.jobs,
         'ranks', _claim.ranks, 'more', _more, 'backlogs', _backlogs,
-        'due_in', _seconds_in(least(_claim.wake_at, _fold_at) - clock_timestamp()),
+        'due_in', _seconds_in(least(_claim.wake_at, _attended.again_at) - clock_timestamp()),
         'committing', _committing, 'many_queues', _many, 'upcoming', CASE WHEN _by_selector THEN _describe_upcoming(_claim.upcoming) END);
 END $$;
 CALL _entry_point('exchange_v2');

@@ -10,9 +10,9 @@
 -- the server, the schema or the rows, and in a copy of the database.
 CREATE OR REPLACE FUNCTION _epoch() RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN (SELECT concat_ws('/', id, xmin, 'tick'::regclass::oid,
-                             (SELECT oid FROM pg_database WHERE datname = current_database()),
-                             date_part('epoch', pg_postmaster_start_time())) FROM epoch WHERE one);
+    -- The sequence's path has the database's oid, and the number of its own file.
+    RETURN (SELECT concat_ws('/', id, xmin, pg_relation_filepath('tick'), date_part('epoch', pg_postmaster_start_time()))
+            FROM epoch WHERE one);
 END $$;
 
 CREATE OR REPLACE FUNCTION _time_floor(_floors jsonb, _name text) RETURNS timestamptz
@@ -22,7 +22,7 @@ LANGUAGE sql STABLE AS $$ SELECT coalesce((_floors ->> _name)::timestamptz, '-in
 CREATE OR REPLACE FUNCTION _stretches(_floors jsonb)
 RETURNS TABLE (rank bigint, turn bigint, next_rank bigint) LANGUAGE sql IMMUTABLE AS $$
     SELECT (stretch -> 0)::bigint, (stretch -> 1)::bigint, (stretch -> 2)::bigint
-    FROM jsonb_array_elements(coalesce(_floors -> 'ready', '[[-8589934592, 0, 8589934592]]')) AS stretch
+    FROM (SELECT jsonb_array_elements(coalesce(_floors -> 'ready', '[[-8589934592, 0, 8589934592]]')) AS stretch) listed
 $$;
 
 -- With many ranks in use, a floor for each would cost too much. The stretches then leave a gap: below
