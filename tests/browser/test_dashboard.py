@@ -24,6 +24,7 @@ async def tab_to(page, control):
 async def test_the_overview_refreshes_without_losing_a_selection(queue, site, page):
     await queue.enqueue_many([NewJob("mail", queue="emails")] * 12)
     await page.goto(site)
+    await page.mouse.move(1, 1)  # or it counts as a touch screen, where rows wait to be asked for
     cell = page.locator("#queue-emails [data-label=Pending]")
     await cell.select_text()
 
@@ -87,7 +88,7 @@ async def test_a_group_is_purged_and_a_lane_capped_by_keyboard_alone(queue, site
     assert await queue.get_dlq() == []
 
     await press("link", "Lanes")
-    await press("link", "Change cap of acme")
+    await press("link", "Limits of acme")
     await tab_to(page, page.get_by_label("Concurrency"))
     await page.keyboard.type("7")
     await page.keyboard.press("Enter")
@@ -100,7 +101,7 @@ async def test_long_markup_stays_text_and_no_page_is_wider_than_the_screen(queue
     [id] = await bury(queue, text, type=text, queue=text, ordering=Ordering(text, on_dlq="pause"))
     await queue.schedule(text, NewJob(text, queue=text), every=3600)
     lane = f"/lane?queue={text}&lane={text}"
-    for width in (320, 768):
+    for width in (320, 768, 1024):
         await page.set_viewport_size({"width": width, "height": 700})
         for path in [*PAGES, f"/jobs/{id}", lane, f"/?queue={text}"]:
             assert (await page.goto(site + path)).ok
@@ -172,7 +173,7 @@ async def test_back_leads_to_pages_that_agree_with_their_addresses(queue, site, 
     await page.get_by_role("button", name="Purge 2 jobs").dblclick()
     await expect(page.get_by_role("status")).to_have_text("Purged 2 jobs.")
     await page.go_back()
-    await expect(page.get_by_role("status")).to_contain_text("none to purge")
+    await expect(page.locator("h1")).to_have_text("Dead letter queue")
 
 
 async def test_a_small_change_keeps_the_place_and_the_focus_and_is_made_once(queue, site, page):
@@ -183,7 +184,7 @@ async def test_a_small_change_keeps_the_place_and_the_focus_and_is_made_once(que
     await expect(page.get_by_role("status")).to_contain_text(
         "Lane 'k39' of queue 'default' is paused"
     )
-    await expect(page.get_by_role("button", name="Resume k39")).to_be_focused()
+    await expect(page.locator("[id='lane-default:k39']")).to_be_focused()
     await expect(page.get_by_role("status")).to_be_in_viewport()
     assert await page.evaluate("scrollY") > 500
     assert (await queue.get_lanes(prefix="k39"))[0].paused
@@ -193,7 +194,7 @@ async def test_a_small_change_keeps_the_place_and_the_focus_and_is_made_once(que
     await expect(page.get_by_role("status")).to_have_text(f"Job {ids[1]} is replayed.")
     await page.mouse.move(0, 0)
     await expect(page.locator("#jobs tbody tr")).to_have_count(1)
-    await expect(page.locator(f"#job-{ids[0]} a").first).to_be_focused()
+    await expect(page.locator(f"#job-{ids[0]}")).to_be_focused()
     assert [job.id for job in await queue.get_dlq()] == ids[:1]
 
 

@@ -81,7 +81,7 @@ async def test_back_a_double_click_and_a_touch(queue, site, firefox):
         firefox.press("button.danger", times=2)
         firefox.shows("#notice", "Purged 2 jobs.")
         firefox.driver.go_back()
-        firefox.shows("#notice", "none to purge")
+        firefox.shows("section#jobs", "The DLQ is empty")
 
     def touch_a_row():
         firefox.driver.navigate(f"{site}/jobs")

@@ -72,3 +72,12 @@ def test_jobs_from_a_file_are_sealed(url, sql, towpath, write_app, tmp_path):
     assert sql("SELECT count(*) FROM towpath.job WHERE payload::text !~ 'secret'") == [(2,)]
     with Queue(url, cipher=Fernet(key)) as queue:
         assert [job.payload for job in queue.sync.get_jobs()] == ["secret 2", "secret 1"]
+
+
+async def test_a_cancel_says_in_advance_and_afterwards_what_it_takes_along(cli, queue):
+    first = await queue.enqueue("order")
+    await queue.enqueue("mail", after=first)
+    asked = cli("cancel", "--type", "order", code=1).output
+    assert "This would cancel 2 jobs. That is the 1 picked, and 1 more" in asked
+    assert "Cancelled 1 job. Also cancelled 1 job" in cli("cancel", "--type", "order", "-y").output
+    assert "No job of the family" in cli("replay", first.id, "--family", code=1).output

@@ -47,7 +47,7 @@ def form_of(page, label):
     for form in re.findall(r"<form .*?</form>", getattr(page, "text", page), re.DOTALL):
         for attributes, text in re.findall(r"<button([^>]*)>(.*?)</button>", form):
             if label in (html.unescape(text), *addresses(attributes, "aria-label")):
-                named = r'name="(\w+)"[^>]*? value="([^"]*)"'
+                named = r'name="([\w.]+)"[^>]*? value="([^"]*)"'
                 fields = re.findall(f"<input [^>]*?{named}", form) + re.findall(named, attributes)
                 fields += re.findall(
                     r'<textarea name="(\w+)"[^>]*>(.*?)</textarea>', form, re.DOTALL
@@ -64,6 +64,12 @@ async def click(web, page, label, **typed):
 
 def notice(page):
     return words(part(page, "p", "notice"))
+
+
+def problem(page):
+    """The cause that a refused form shows."""
+    [found] = re.findall(r'<span class="problem".*?</span>', page.text, re.DOTALL)
+    return words(found)
 
 
 def _fail(job):

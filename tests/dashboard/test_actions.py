@@ -6,7 +6,17 @@ from towpath import NewJob, Ordering, Quota, Rate
 from towpath.dashboard import create_app
 from towpath.testing import drain
 
-from tests.dashboard.site import addresses, bury, click, client_of, form_of, notice, part, words
+from tests.dashboard.site import (
+    addresses,
+    bury,
+    click,
+    client_of,
+    form_of,
+    notice,
+    part,
+    problem,
+    words,
+)
 
 YES = {"confirmed": "yes"}
 
@@ -145,7 +155,7 @@ async def test_a_family_is_shown_sent_an_event_and_cancelled(queue, web):
     await drain(queue, queues=["default"])
     page = await web.get(f"/jobs/{id}")
     assert "split step stored" in words(part(page, "section", "steps"))
-    assert "is not JSON" in notice(await click(web, page, "Send event", value="{"))
+    assert "is not JSON" in problem(await click(web, page, "Send event", value="{"))
     assert "has been sent the event 'approval'" in notice(await click(web, page, "Send event"))
 
     await drain(queue, queues=["default"])
@@ -154,7 +164,7 @@ async def test_a_family_is_shown_sent_an_event_and_cancelled(queue, web):
     assert "all 30 children" in words(page)
     [child] = await queue.get_jobs(1, parent=id)
     assert f"Parent {id}" in words(await web.get(f"/jobs/{child.id}"))
-    await click(web, await click(web, page, "Cancel family"), f"Cancel the family of job {id}")
+    await click(web, await click(web, page, "Cancel family"), "Cancel 31 jobs")
     assert (await queue.get_family(id)).cancelled == 31
 
 
@@ -169,7 +179,7 @@ async def test_a_schedule_is_paused_and_a_quota_overridden(queue, web):
         page = await web.get("/quotas")
     assert "tokens 40 of 100 100 per hour 40" in words(page)
     label = "Set the limit on tokens of llm"
-    assert "500/min" in notice(await click(web, page, label, **{"limits.tokens": "lots"}))
+    assert "500/min" in problem(await click(web, page, label, **{"limits.tokens": "lots"}))
     page = await click(web, page, label, **{"limits.tokens": " 900 / min"})
     assert (await queue.get_quotas())[0].limits == {"tokens": Rate(900, 60)}
     await click(web, page, "Clear")
@@ -180,7 +190,7 @@ async def test_clearing_an_override_says_what_is_left(queue, web):
     await queue.enqueue("sync", ordering=Ordering("acme", 2))
     await queue.set_lane("acme", concurrency=5, rate=Rate(3, 1))
     page = await click(web, await web.get("/lane?lane=acme"), "Clear cap")
-    assert "cap of 2 (from its jobs) and a rate of 3 in 1 s (an override)" in notice(page)
+    assert "cap of 2 (from its jobs) and a rate of 3 per second (an override)" in notice(page)
     assert "no rate" in notice(await click(web, page, "Clear rate"))
 
     await queue.start_worker(queues=["default"], global_concurrency=7)
@@ -219,34 +229,33 @@ async def test_a_lane_with_any_key_is_paused_resumed_and_capped(queue, web):
     key = "../a b/é?x=1&y#z%2F+\r\n"
     await queue.enqueue("sync", queue="q/1", ordering=Ordering(key, concurrency=2))
     [address] = {a for a in addresses(await web.get("/lanes"), "href") if a.endswith("%0A")}
-    pause, cap = addresses(await web.get(address), "action")
 
     async def state():
         [lane] = await queue.get_lanes()
-        return lane.paused, lane.concurrency, lane.overridden
+        return lane.paused, lane.concurrency, lane.rate
 
-    page = await press(web, pause)
-    await press(web, cap, {"concurrency": "5"})
-    assert await state() == (True, 5, True)
-    for bad in ("", "0", "-1", "2.5", "many", "9" * 12):
-        assert (await press(web, cap, {"concurrency": bad})).status_code == 400
-    assert await state() == (True, 5, True)
+    page = await click(web, await web.get(address), "Pause")
+    page = await click(web, page, "Set cap", concurrency="5")
+    page = await click(web, page, "Set rate", rate="1,000 per hour")
+    assert await state() == (True, 5, Rate(1000, 3600))
+    for bad in ("", "0", "-1", "2.5", "2,5", "many", "9" * 12):
+        assert (await click(web, page, "Set cap", concurrency=bad)).status_code == 400
+    assert await state() == (True, 5, Rate(1000, 3600))
 
-    await press(web, addresses(page, "action")[0])
-    await press(web, cap, {"concurrency": "5", "clear": "concurrency"})
-    assert await state() == (False, 2, False)
+    for label in ("Resume", "Clear cap", "Clear rate"):
+        page = await click(web, page, label)
+    assert await state() == (False, 2, None)
 
 
 async def test_a_queue_is_paused_resumed_and_capped(queue, web):
     await queue.enqueue("mail", queue="emails")
-    pause, cap = addresses(await web.get("/?queue=emails"), "action")
-    await press(web, pause)
-    page = await press(web, cap, {"global_concurrency": "4"})
+    page = await click(web, await web.get("/?queue=emails"), "Pause")
+    page = await click(web, page, "Set cap", global_concurrency="4")
+    page = await click(web, page, "Set rate", rate="100/day")
     [info] = await queue.get_queues()
-    assert (info.paused, info.global_concurrency) == (True, 4)
+    assert (info.paused, info.global_concurrency, info.rate) == (True, 4, Rate(100, 86400))
 
-    await press(web, addresses(page, "action")[0])
-    await press(web, cap, {"clear": "global_concurrency"})
+    await click(web, await click(web, page, "Resume"), "Clear cap")
     [info] = await queue.get_queues()
     assert (info.paused, info.global_concurrency) == (False, None)
 

@@ -36,4 +36,4 @@ def test_minutes_fall_into_their_bars_and_waits_are_weighted_by_starts():
 
     assert (throughput.headline, throughput.top, failures.top) == ("60", "40", None)
     assert [bar.height for bar in throughput.bars[-3:]] == [0, 50, 100]
-    assert (wait.headline, wait.bars[-1].label) == ("2 s", "12:20 UTC: 3 s")
+    assert (wait.headline, wait.bars[-1].at, wait.bars[-1].value) == ("2 s", "12:20", "3 s")

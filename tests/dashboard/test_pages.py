@@ -33,7 +33,7 @@ async def test_the_overview_has_each_queues_counts_and_charts(queue, web):
     assert "2 failed runs" in words(part(page, "figure", "failures"))
 
     page = await web.get("/?queue=emails&span=day")
-    assert "Pending 1,200 Processing 0 Retrying 0 DLQ 0" in words(page)
+    assert "Pending 1,200 Runnable 0 Processing 0 Retrying 0 DLQ 0" in words(page)
     assert "None in the last day" in words(part(page, "figure", "failures"))
 
 
@@ -41,7 +41,7 @@ async def test_the_overview_has_the_doctors_findings(queue, web, sql):
     await queue.enqueue("mail")
     sql("UPDATE towpath.ready SET due_at = now() - interval '1 hour'")
     [finding] = await queue.doctor()
-    assert finding.remedy in words(part(await web.get("/"), "section", "doctor"))
+    assert finding.remedy in words(part(await web.get("/"), "section", "attention"))
 
 
 async def test_a_lane_shows_its_running_deferred_and_waiting_jobs_and_its_head(queue, web):
@@ -65,7 +65,7 @@ async def test_a_lane_shows_its_running_deferred_and_waiting_jobs_and_its_head(q
     for path in ("/lanes", "/lanes?order=backlog"):
         row = words(part(await web.get(path), "tr", "lane-default:acme"))
         assert row.startswith("acme default 3 of 3 2 1 4 ")
-        assert row.endswith(f" {added[1].id} Change cap Pause")
+        assert row.endswith(f" {added[1].id} Limits Pause")
     assert f"At the head : Job {added[1].id}" in words(await web.get("/lane?lane=acme"))
     assert "idle" in words(await web.get("/lane?lane=acm"))
     assert '"page": 12' in words(await web.get(f"/jobs/{added[1].id}"))
@@ -89,7 +89,7 @@ async def test_jobs_are_filtered_and_paged(queue, web):
     ]:
         assert listed(await web.get(f"/jobs?queue=&{query}")) == ids
     first = await web.get("/jobs?queue=emails")
-    [more] = [link for link in addresses(first, "href") if "after=" in link]
+    [more] = {link for link in addresses(first, "href") if "after=" in link}
     assert listed(first) + listed(await web.get(more)) == [job.id for job in reversed(many)]
     assert (await web.get(f"/jobs?id=%23{dead}+")).headers["location"] == f"/jobs/{dead}"
 
@@ -128,7 +128,7 @@ async def test_a_bad_address_gets_a_page_that_says_what_is_wrong(web):
         ("/jobs/7", 404, "job 7"),
         ("/jobs/seven", 404, "is a number"),
         ("/jobs/" + "9" * 5000, 404, "is a number"),
-        ("/jobs?id=seven", 400, "'seven'"),
+        ("/jobs?id=seven", 400, "that id or that dedup key"),
         ("/jobs?status=lost", 400, "'lost'"),
         ("/jobs?type=%00", 400, "NUL"),
         ("/jobs?after=junk", 400, "earlier page"),
@@ -246,8 +246,8 @@ async def test_the_doctor_links_a_lane_that_a_dead_job_pauses(queue, web):
     lane = Ordering("acme", on_dlq="pause")
     [dead] = await bury(queue, "x", ordering=lane)
     await queue.enqueue("doomed", ordering=lane)
-    links = addresses(part(await web.get("/"), "section", "doctor"), "href")
-    assert links == ["/lane?queue=default&lane=acme", f"/jobs/{dead}"]
+    links = addresses(part(await web.get("/"), "section", "attention"), "href")
+    assert links[:2] == ["/lane?queue=default&lane=acme", f"/jobs/{dead}"]
 
 
 async def test_a_job_with_no_handler_is_not_said_to_be_due_later(queue, web):

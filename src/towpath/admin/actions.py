@@ -7,14 +7,17 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from towpath.admin import params
+from towpath.admin import params, states
 from towpath.admin.params import Param
 from towpath.errors import InvalidInput
-from towpath.model import checks, words
+from towpath.model import words
 
 if TYPE_CHECKING:
     from towpath.admin.operator import Operator
     from towpath.model.options import Rate
+
+
+NOT_AS_SHOWN = "which is not what the page showed. It was left as it is."
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class NothingGiven(InvalidInput):
 
 
 Run = Callable[..., Coroutine[Any, Any, Outcome]]
+State = Callable[["Operator", dict[str, Any]], Coroutine[Any, Any, str]]
 
 
 @dataclass(frozen=True)
@@ -45,18 +49,40 @@ class Action:
     help: str
     params: Sequence[Param]
     run: Run  # is given an Operator, and the parameters that were filled in
+    state: State  # of what those parameters name; see states.py
+
+    async def run_as_shown(self, op: "Operator", shown: str | None, **arguments: Any) -> Outcome:
+        """`shown` is None for a script, which was shown nothing."""
+        if shown is not None and (state := await self.state(op, arguments)) != shown:
+            return Outcome(f"It is {state} now, {NOT_AS_SHOWN}", refused=True)
+        return await self.run(op, **arguments)
 
 
 ACTIONS: list[Action] = []
 
 
-def _action(section: str, *parameters: Param) -> Callable[[Run], Run]:
+def _action(section: str, state: State, *parameters: Param) -> Callable[[Run], Run]:
     def add(run: Run) -> Run:
         name = run.__name__.replace("_", "-")
-        ACTIONS.append(Action(name, section, inspect.getdoc(run) or "", parameters, run))
+        ACTIONS.append(Action(name, section, inspect.getdoc(run) or "", parameters, run, state))
         return run
 
     return add
+
+
+async def _of_queue_or_lane(op: "Operator", given: dict[str, Any]) -> str:
+    queue = given.get("queue") or given.get("name") or "default"
+    if key := given.get("lane") or given.get("key"):
+        return states.of_lane(await op.find_lane(queue, key))
+    return states.of_queue(await op.find_queue(queue))
+
+
+async def _of_quota(op: "Operator", given: dict[str, Any]) -> str:
+    return states.of_quota(await op.find_quota(given["name"]))
+
+
+async def _of_schedule(op: "Operator", given: dict[str, Any]) -> str:
+    return states.of_schedule(await op.find_schedule(given["name"]))
 
 
 _LIMITS, _SCHEDULES = "Change limits", "Change schedules"
@@ -66,7 +92,7 @@ _LANE = Param("lane", "Only this lane. Its queue may be left out.", metavar="KEY
 _RATE = Param("rate", "Starts in a span, as in 10/s or 100/5m.", params.RATE.or_none())
 
 
-@_action(_LIMITS, _QUEUE, _LANE)
+@_action(_LIMITS, _of_queue_or_lane, _QUEUE, _LANE)
 async def pause(op: "Operator", queue: str | None = None, lane: str | None = None) -> Outcome:
     """Let no job of a queue, or of a lane, start."""
     queue, doubt = await _locate(op, queue, lane)
@@ -74,7 +100,7 @@ async def pause(op: "Operator", queue: str | None = None, lane: str | None = Non
     return _changed(queue, lane, doubt, {"paused": True}, "is paused. Running jobs go on.")
 
 
-@_action(_LIMITS, _QUEUE, _LANE)
+@_action(_LIMITS, _of_queue_or_lane, _QUEUE, _LANE)
 async def resume(op: "Operator", queue: str | None = None, lane: str | None = None) -> Outcome:
     """End the pause of a queue or a lane."""
     queue, doubt = await _locate(op, queue, lane)
@@ -86,6 +112,7 @@ async def resume(op: "Operator", queue: str | None = None, lane: str | None = No
 
 @_action(
     _LIMITS,
+    _of_queue_or_lane,
     _NAME,
     Param("global_concurrency", "Jobs at once, on all workers.", params.INTEGER.or_none()),
     _RATE,
@@ -113,6 +140,7 @@ async def set_queue(op: "Operator", name: str, **changes: Any) -> Outcome:
 
 @_action(
     _LIMITS,
+    _of_queue_or_lane,
     Param("key", positional=True, required=True),
     Param("queue", "Default: the one that has the lane.", metavar="NAME"),
     Param("concurrency", "The lane's cap.", params.INTEGER.or_none()),
@@ -138,6 +166,7 @@ async def set_lane(op: "Operator", key: str, queue: str | None = None, **changes
 
 @_action(
     _LIMITS,
+    _of_quota,
     _NAME,
     Param(
         "limits",
@@ -157,6 +186,7 @@ async def set_quota(
     The rate `none` clears an override.
     """
     before = await op.find_quota(name)
+    too_large = before and await op.asking_for_more(name, dict(limits))
     await op.queue.set_quota(name, **dict(limits))
     now = await op.find_quota(name)
     in_force = (
@@ -172,11 +202,20 @@ async def set_quota(
         doubt = f"Quota {name!r} had never been used. Check the spelling."
     elif new := [unit for unit, _ in limits if unit not in {*before.limits, *before.spent}]:
         doubt = f"It had never been used in {words.named(new)}. Check the spelling."
+    elif too_large:
+        doubt = too_large_warning(too_large)
     said = ", ".join(in_force) or "no limit"
     return Outcome(f"Quota {name!r} is set. It now has {said}.", now, doubt)
 
 
-@_action(_SCHEDULES, _NAME)
+def too_large_warning(jobs: int) -> str:
+    return (
+        f"The override is less than one request of {words.counted(jobs, 'job')}, which will wait "
+        "until it is raised or cleared."
+    )
+
+
+@_action(_SCHEDULES, _of_schedule, _NAME)
 async def pause_schedule(op: "Operator", name: str) -> Outcome:
     """Stop a schedule's ticks, through deploys too."""
     changed = await op.queue.pause_schedule(name)
@@ -184,7 +223,7 @@ async def pause_schedule(op: "Operator", name: str) -> Outcome:
     return Outcome(f"Schedule {name!r} {fate}.", {"name": name, "paused": True, "changed": changed})
 
 
-@_action(_SCHEDULES, _NAME)
+@_action(_SCHEDULES, _of_schedule, _NAME)
 async def resume_schedule(op: "Operator", name: str) -> Outcome:
     """Let a schedule go on from its next tick."""
     changed = await op.queue.resume_schedule(name)
@@ -193,7 +232,7 @@ async def resume_schedule(op: "Operator", name: str) -> Outcome:
     return Outcome(f"Schedule {name!r} {fate}.", value)
 
 
-@_action(_SCHEDULES, _NAME)
+@_action(_SCHEDULES, _of_schedule, _NAME)
 async def run_schedule(op: "Operator", name: str) -> Outcome:
     """Enqueue a schedule's job now."""
     added = await op.queue.run_schedule(name)
@@ -254,6 +293,4 @@ def _described(changes: dict[str, Any]) -> str:
 
 
 def _rate(rate: "Rate | None") -> str:
-    if rate is None:
-        return "no rate"
-    return f"a rate of {rate.limit:,} in {words.duration(checks.seconds(rate.per))}"
+    return f"a rate of {words.rate(rate)}" if rate else "no rate"

@@ -5,9 +5,12 @@ A cell may also be a plain string or number, a datetime, None, or a list of cell
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from towpath.model import words
+from towpath.model import sealed, words
+
+if TYPE_CHECKING:
+    from towpath.model.records import QueueInfo
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,26 @@ def job(id: int | None) -> Text | None:
 
 def lane(queue: str, key: str | None) -> Text | None:
     return Text(key, link=Link("/lane", {"queue": queue, "lane": key})) if key else None
+
+
+def queue(name: str) -> Text:
+    return Text(name, link=Link("/", {"queue": name}))
+
+
+def quota(name: str) -> Text:
+    return Text(name, link=Link("/quota", {"name": name}))
+
+
+def document(start: str) -> Text:
+    """The start of some JSON."""
+    return Text("sealed", "badge") if sealed.is_unopened(start) else Text(start[:200], "code")
+
+
+def limits(queue: "QueueInfo") -> str | None:
+    parts = [f"{queue.global_concurrency:,} at once"] if queue.global_concurrency else []
+    if queue.rate:
+        parts.append(words.rate(queue.rate))
+    return ", ".join(parts) or None
 
 
 def badges(**states: object) -> list[Text]:

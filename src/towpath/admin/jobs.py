@@ -4,12 +4,13 @@ Where a change takes `shown`, it is made only if the job is still as a page show
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from towpath.admin import relatives
-from towpath.admin.actions import Outcome
+from towpath.admin.actions import NOT_AS_SHOWN, Outcome
+from towpath.admin.reach import Reach, changed_among, reach_of
 from towpath.api.core import core_of
 from towpath.api.following import Follower
 from towpath.api.queue import Queue
@@ -18,18 +19,18 @@ from towpath.model import checks, filters, words
 from towpath.model.keys import JobRef
 from towpath.model.records import STATUSES, JobInfo, Page, Update
 from towpath.storage import selection
-from towpath.storage.calls import read, waits
+from towpath.storage.calls import reach, read, waits
 from towpath.storage.calls.manage import Action as Verb
-from towpath.storage.selection import PAST, Selection, Tally
+from towpath.storage.selection import PAST, Selection
 
 __all__ = [
     "PAST",
     "TAKES",
     "HasChanged",
     "Jobs",
+    "Reach",
     "Selection",
     "Shown",
-    "Tally",
     "Verb",
     "status_of",
 ]
@@ -52,9 +53,15 @@ class HasChanged(WrongStatus):
         now = f"is {job.status} now"
         if job.status == "dlq":
             now = "has run again, and is back in the DLQ"
-        super().__init__(
-            f"Job {job.id} {now}, which is not what the page showed. It was left as it is."
-        )
+        super().__init__(f"Job {job.id} {now}, {NOT_AS_SHOWN}")
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    """Why a job in the DLQ should be rerun instead of replayed."""
+
+    sentence: str
+    from_step: str | None = None
 
 
 def status_of(job: JobInfo) -> str:
@@ -105,6 +112,21 @@ class Jobs:
     async def relatives(self, id: int) -> relatives.Relatives:
         return await relatives.relatives_of(self._core, id)
 
+    async def dead_ends(self, ids: Sequence[int]) -> dict[int, DeadEnd]:
+        return {
+            id: DeadEnd(f"It cannot be replayed, because {found.refused}.")
+            if found.refused
+            else DeadEnd(
+                f"The timeout of its wait for {found.timed_out!r} is stored, so unless its code "
+                "has changed, it dies again when it is replayed. Rerun it from that wait.",
+                found.timed_out,
+            )
+            for id, found in (await self._core.call(reach.dead_ends(list(ids)))).items()
+        }
+
+    async def reach(self, verb: Verb, ids: Sequence[int], *, family: bool = False) -> Reach:
+        return await reach_of(self._core, verb, ids, family=family)
+
     async def search(
         self, given: Mapping[str, Any], limit: int, after: str | None = None, *, dlq: bool = False
     ) -> Page[JobInfo]:
@@ -138,29 +160,36 @@ class Jobs:
 
     # Changing one
 
-    async def cancel(self, id: int) -> Outcome:
-        changed = await self._queue.cancel(id)
+    async def cancel(self, id: int, shown: Shown | None = None) -> Outcome:
+        reached = await self.reach("cancel", [id])
+        if shown and shown.status:
+            if not await self._as_shown("cancel", id, shown):
+                raise HasChanged(await self.one(id))
+        elif not await self._queue.cancel(id):
+            raise WrongStatus(f"Job {id} has already ended: it is {status_of(await self.one(id))}.")
         job = await self.one(id)
-        if not changed:
-            raise WrongStatus(f"Job {id} has already ended: it is {status_of(job)}.")
-        if job.status == "processing":
-            return Outcome(f"Job {id} is being interrupted.")
-        if job.status == "cancelled":
-            return Outcome(f"Job {id} is cancelled.")
-        return Outcome(f"Job {id} ended before it could be stopped: it is {status_of(job)}.")
+        fate = {"processing": "is being interrupted", "cancelled": "is cancelled"}.get(
+            job.status, f"ended before it could be stopped: it is {status_of(job)}"
+        )
+        return Outcome(await self._with_others(f"Job {id} {fate}.", reached))
+
+    async def _with_others(self, sentence: str, reached: Reach) -> str:
+        return f"{sentence} {(await reached.result(self._core))[1]}".strip()
 
     async def run_now(self, id: int) -> Outcome:
         await self._queue.run_now(id)
         return Outcome(f"Job {id} is due now.")
 
     async def replay(self, id: int, shown: Shown | None = None) -> Outcome:
+        reached, dead_end = await self.reach("replay", [id]), (await self.dead_ends([id])).get(id)
         if shown is None:
             await self._queue.replay(id)
         elif not await self._as_shown("replay", id, shown):
             if (job := await self.one(id)).status == "dlq":
                 raise HasChanged(job)
             return Outcome(f"Job {id} was replayed already, and is {job.status}.")
-        return Outcome(f"Job {id} is replayed.")
+        said = await self._with_others(f"Job {id} is replayed.", reached)
+        return Outcome(said, doubt=dead_end.sentence if dead_end else None)
 
     async def purge(self, id: int, shown: Shown | None = None) -> Outcome:
         if shown is None:
@@ -181,7 +210,7 @@ class Jobs:
 
     async def erase(self, id: int) -> Outcome:
         await self.one(id)
-        return Outcome((await self.change(Selection("erase", {}, [id], None))).sentences())
+        return await self.change(Selection("erase", {}, [id], None))
 
     async def update(self, id: int, changes: dict[str, Any], shown: Shown | None = None) -> Outcome:
         job = await self.one(id)
@@ -202,51 +231,62 @@ class Jobs:
             had = f"Job {id} has had the event {name!r} or its timeout already, and that stands."
             return Outcome(had, result, refused=True)
         doubt = None
-        if awaited and name not in awaited:
-            doubt = f"It waits for {words.named(awaited)}. Check the spelling."
+        if name not in awaited:
+            waits_for = f"It waits for {words.named(awaited)}" if awaited else "It waits for none"
+            doubt = f"{waits_for}, so this one is kept in case it asks. Check the spelling."
         return Outcome(f"Job {id} has been sent the event {name!r}.", result, doubt)
 
+    async def reach_family(self, verb: Verb, id: int) -> Reach:
+        """Raises if there is nothing to change."""
+        await self.one(id)
+        reached = await self.reach(verb, [id], family=True)
+        if reached.is_whole and not reached.others:
+            raise WrongStatus(f"No job of the family of job {id} can be {PAST[verb]}.")
+        return reached
+
     async def on_family(self, verb: Verb, id: int) -> Outcome:
-        cancels = verb == "cancel"
-        await self._core.call(waits.on_family("cancel" if cancels else "replay", id))
-        fate = "cancelled where unfinished" if cancels else "replayed where in the DLQ"
-        return Outcome(
-            f"Job {id} and its descendants are {fate}. In a large family, workers see to the rest."
-        )
+        reached = await self.reach_family(verb, id)
+        await self._core.call(waits.on_family("cancel" if verb == "cancel" else "replay", id))
+        done, said = await reached.result(self._core)
+        return Outcome(said, refused=not done and reached.is_whole)
 
     async def rehearse(self, verb: Verb, id: int, *, family: bool) -> Outcome:
         """Says what the verb would do, and changes nothing."""
         job, past = await self.one(id), PAST[verb]
         if family:
-            counts = await self._queue.get_family(id)
-            unfinished = counts.pending + counts.processing + counts.failed
-            jobs = words.counted(unfinished if verb == "cancel" else counts.dlq, "job")
+            jobs = words.counted(len((await self.reach(verb, [id], family=True)).others), "job")
             return Outcome(f"Job {id} would have {jobs} of its family {past}.")
         if not (job.status != "processing" if verb == "purge" else job.status in TAKES[verb]):
             raise WrongStatus(f"Job {id} would not be {past}: its status is {job.status}.")
-        return Outcome(f"Job {id} would be {past}. Its status is {job.status}.")
+        details = (await self.reach(verb, [id])).details()
+        return Outcome(f"Job {id} would be {past}. Its status is {job.status}. {details}".strip())
 
     async def _as_shown(
         self, verb: Verb, id: int, shown: Shown, changes: dict[str, Any] | None = None
     ) -> bool:
         statuses = TAKES[verb]
-        if shown.status and (verb == "purge" or shown.status == "dlq"):
-            checks.choice("status", shown.status, [it for it in STATUSES if it != "processing"])
+        if shown.status and (verb in ("cancel", "purge") or shown.status == "dlq"):
+            allowed = (
+                statuses if verb == "cancel" else [it for it in STATUSES if it != "processing"]
+            )
+            checks.choice("status", shown.status, allowed)
             statuses = [shown.status]
         stored = selection.stored_changes(changes) if changes else None
         return await selection.change_one(self._core, verb, id, statuses, shown.at, stored)
 
     # Changing many: first `select`, and once the operator has agreed, `change`
 
-    async def select(self, verb: Verb, given: Mapping[str, Any]) -> Selection:
-        return await selection.select(self._core, verb, selection.filter_for(verb, given))
+    async def select(
+        self, verb: Verb, given: Mapping[str, Any], as_of: datetime | None = None
+    ) -> Selection:
+        return await selection.select(self._core, verb, _filter_for(verb, given), as_of)
 
     @staticmethod
     def selected(
         verb: Verb, given: Mapping[str, Any], ids: Sequence[int], as_of: datetime
     ) -> Selection:
         """What `select` gave to an earlier request."""
-        return Selection(verb, selection.filter_for(verb, given), ids, as_of)
+        return Selection(verb, _filter_for(verb, given), ids, as_of)
 
     @staticmethod
     def check_changes(changes: dict[str, Any]) -> None:
@@ -257,6 +297,29 @@ class Jobs:
         selected: Selection,
         changes: dict[str, Any] | None = None,
         progress: Callable[[int], object] = lambda jobs: None,
-    ) -> Tally:
+    ) -> Outcome:
         stored = selection.stored_changes(changes) if selected.action == "update" else None
-        return await selection.change(self._core, selected, stored, progress)
+        reached = await self.reach(selected.action, selected.ids)
+        tally = await selection.change(self._core, selected, stored, progress)
+        left = {"refused": tally.refused, "reasons": tally.reasons} if tally.refused else {}
+        said = await self._with_others(tally.sentences(), reached) if tally.done else None
+        return Outcome(said or tally.sentences(), {"count": tally.done, **left}, refused=bool(left))
+
+    async def take_stock(
+        self, selected: Selection, changes: dict[str, Any] | None = None
+    ) -> tuple[str, Selection]:
+        """After a change whose answer was lost: how far it got, and what is left of it."""
+        assert selected.as_of
+        verb, ids = selected.action, selected.ids
+        stored = selection.stored_changes(changes) if verb == "update" else None
+        done = set((await changed_among(self._core, verb, ids, selected.as_of, stored))[0])
+        said = f"By now, {len(done):,} of the {words.counted(len(ids), 'job')} are {PAST[verb]}."
+        return said, replace(selected, ids=[id for id in ids if id not in done])
+
+
+def _filter_for(verb: Verb, given: Mapping[str, Any]) -> filters.Stored:
+    """Dead jobs are updated only if the filter asks for them."""
+    only = selection.filter_for(verb, given)
+    if verb == "update" and not given.keys() & {"status", "error"}:
+        only["statuses"] = [status for status in only["statuses"] if status != "dlq"]
+    return only

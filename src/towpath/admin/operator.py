@@ -1,6 +1,6 @@
 """Wraps a Queue, and adds the reads that operators need and the Python API does not offer."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -10,10 +10,20 @@ from towpath.api.core import core_of
 from towpath.api.queue import Queue
 from towpath.model import checks
 from towpath.model.figures import TypeInfo
+from towpath.model.options import Rate
 from towpath.model.quota import QuotaInfo
-from towpath.model.records import Activity, DlqGroup, JobInfo, LaneInfo, Page, QueueInfo, WorkerInfo
+from towpath.model.records import (
+    Activity,
+    DlqGroup,
+    JobInfo,
+    LaneInfo,
+    Page,
+    QueueInfo,
+    ScheduleInfo,
+    WorkerInfo,
+)
 from towpath.runtime.blocking import run_blocking
-from towpath.storage.calls import read, types
+from towpath.storage.calls import diagnose, quotas, read, types
 from towpath.storage.calls.operation import Operation
 
 T = TypeVar("T")
@@ -58,7 +68,22 @@ class Operator:
         return next((it for it in await self.fill(self.queue.get_queues) if it.name == name), None)
 
     async def find_quota(self, name: str) -> QuotaInfo | None:
-        return next((it for it in await self.fill(self.queue.get_quotas) if it.name == name), None)
+        return await self._call(quotas.get_quota(name))
+
+    async def asking_for_more(self, quota: str, rates: Mapping[str, Rate | None]) -> int:
+        """How many of the jobs in its line ask for more than these rates allow at all."""
+        limits = {unit: rate.limit for unit, rate in rates.items() if rate}
+        return await self._call(quotas.asking_for_more(quota, limits))
+
+    async def find_schedule(self, name: str) -> ScheduleInfo | None:
+        found = await self.fill(self.queue.get_schedules)
+        return next((it for it in found if it.name == name), None)
+
+    async def holdups(self, queue: str | None, seconds: float) -> diagnose.Holdups:
+        return await self._call(diagnose.holdups(queue, seconds))
+
+    async def is_sealed(self) -> bool:
+        return await self._call(read.is_sealed())
 
     async def find_lane(self, queue: str, key: str) -> LaneInfo | None:
         found = await self._call(read.get_lanes(queue, key, _COUNTED, 1, None))
@@ -72,8 +97,10 @@ class Operator:
             return await self._call(read.find_lanes(queue, search, budget, ask.limit, ask.after))
         return await self._call(read.get_lanes(queue, prefix, budget, ask.limit, ask.after))
 
-    async def longest_lanes(self, queue: str | None, limit: int) -> Page[LaneInfo]:
-        return Page(await self._call(read.longest_lanes(queue, _COUNTED, limit)), None)
+    async def longest_lanes(
+        self, queue: str | None, limit: int, counted: int = _COUNTED
+    ) -> Page[LaneInfo]:
+        return Page(await self._call(read.longest_lanes(queue, counted, limit)), None)
 
     async def lanes_named(self, key: str) -> list[LaneInfo]:
         return await self._call(read.lanes_named(key))

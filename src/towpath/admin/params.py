@@ -3,11 +3,29 @@
 Ranges are not checked here. The queue does that, as for any other caller.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from towpath.errors import InvalidInput
 from towpath.model import typed
+
+
+class BadField(InvalidInput):
+    """Names the field that was refused, so that a form can show the cause beside it."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+@contextlib.contextmanager
+def reading(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise BadField(field, str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,7 @@ class Param:
     required: bool = False
     many: bool = False
     metavar: str | None = None
+    choices: Sequence[str] = ()
 
 
 def _limit(text: str) -> tuple[str, object]:
@@ -52,7 +71,7 @@ def _switch(text: str) -> bool:
     return bool(("no", "yes").index(text))
 
 
-INTEGER = Kind("integer", "a whole number", int)
+INTEGER = Kind("integer", "a whole number", typed.integer)
 SWITCH = Kind("yes|no", "yes or no", _switch)
 DURATION = Kind("duration", "a duration, such as 30 (seconds), 500ms, 5m, 2h or 1d", typed.duration)
 RATE = Kind("rate", "a rate of at least one start in a span, such as 10/s or 100/5m", typed.rate)

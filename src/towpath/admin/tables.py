@@ -1,11 +1,13 @@
 """What a table is, and the tables about jobs. Those that are views of their own are in views.py."""
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+import re
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from towpath.admin import cells
-from towpath.admin.cells import Button, Count, Link, Text
+from towpath.admin.cells import Button, Count, Link, Shortcut, Text
 from towpath.model import words
 
 if TYPE_CHECKING:
@@ -46,14 +48,16 @@ def _when(job: "JobInfo") -> object:
 def _error_or_payload(job: "JobInfo") -> Text:
     if job.last_error and job.status in ("retrying", "dlq", "cancelled"):
         return Text(job.last_error, "error")
-    return Text(job.payload or "(large)", "code")
+    return cells.document(job.payload or "(large)")
 
 
-def _dlq_buttons(job: "JobInfo") -> list[Button]:
+def _dlq_buttons(job: "JobInfo", dead_ends: Container[int] = ()) -> list[object]:
     # They carry the status that the page shows, so they cannot act on a job that has changed since.
     path, of, shown = f"jobs/{job.id}", f"job {job.id}", {"status": job.status}
     return [
-        Button("Replay", f"{path}/replay", of, shown, once=True),
+        Shortcut("Repair", of, Link(f"/{path}"), "why")
+        if job.id in dead_ends
+        else Button("Replay", f"{path}/replay", of, shown, once=True),
         Button("Purge", f"{path}/purge", of, shown, once=True, asks=True, danger=True),
     ]
 
@@ -62,6 +66,7 @@ _ID: "Column[JobInfo]" = Column("Id", lambda job: cells.job(job.id))
 _QUEUE: "Column[JobInfo]" = Column("Queue", lambda job: Text(job.queue))
 _TYPE: "Column[JobInfo]" = Column("Type", lambda job: Text(job.type))
 _LANE: "Column[JobInfo]" = Column("Lane", lambda job: cells.lane(job.queue, job.lane))
+_PRIORITY: "Column[JobInfo]" = Column("Priority", lambda job: job.priority, "number")
 JOBS: "Table[JobInfo]" = Table(
     "job",
     lambda job: [job.id],
@@ -71,6 +76,7 @@ JOBS: "Table[JobInfo]" = Table(
         _TYPE,
         Column("Status", lambda job: Text(job.status, "badge")),
         _LANE,
+        _PRIORITY,
         Column("Attempts", lambda job: f"{job.attempts} of {job.max_attempts}", "number"),
         Column("When", _when),
         Column("Last error, or payload", _error_or_payload, "rest", wide=True),
@@ -85,11 +91,17 @@ DLQ: "Table[JobInfo]" = Table(
         _QUEUE,
         _TYPE,
         _LANE,
+        _PRIORITY,
         Column("Error", lambda job: Text(job.last_error or "", "error"), "rest"),
         Column("Ended", lambda job: job.ended_at),
     ],
     _dlq_buttons,
 )
+
+
+def dlq(dead_ends: Container[int]) -> "Table[JobInfo]":
+    """It offers no replay for those jobs."""
+    return replace(DLQ, buttons=lambda job: _dlq_buttons(job, dead_ends))
 
 
 @dataclass(frozen=True)
@@ -137,32 +149,68 @@ DLQ_GROUPS: Table[_GroupRow] = Table(
 )
 
 
-def _state(step: "StepRow") -> str:
+def _state(step: "StepRow") -> object:
+    if step.undo_id:
+        return [Text("undone", "badge"), Text("by job", "faint"), cells.job(step.undo_id)]
+    if step.status in ("failed", "cancelled", "timed_out"):
+        return Text(step.status.replace("_", " "), "badge")
+    if step.kind in ("join", "after"):
+        return "joined" if step.ended_at else "waiting"
+    if step.kind == "step" and step.status in ("open", "unknown"):
+        return "begun" if step.status == "open" else Text("cut off, with an unknown effect", "wrap")
+    if step.kind == "step":
+        return "stored"
+    if step.kind == "event" and step.value is not None:
+        return "sent"
+    if step.ended_at:
+        return "over"
+    word = {"event": "waiting", "sleep": "sleeping"}.get(step.kind, "in line")
+    return [word, Text("until", "faint"), step.due_at] if step.due_at else word
+
+
+def _took(step: "StepRow") -> str | None:
+    if step.ended_at is None:
+        return None
+    return words.duration((step.ended_at - step.began_at).total_seconds())
+
+
+def _outcome(step: "StepRow") -> object:
     if step.kind in ("join", "after"):
         said = f"{step.completed:,} of {words.counted(step.jobs, 'job')} completed"
         failed = step.dlq + step.cancelled
         return f"{said}, {failed:,} did not" if failed else said
-    if step.undo_id:
-        return f"undone by job {step.undo_id}"
-    if step.kind == "step" and step.status in ("open", "unknown"):
-        return "begun" if step.status == "open" else "cut off, with an unknown effect"
-    if step.status in ("failed", "cancelled", "timed_out"):
-        return step.status.replace("_", " ")
-    if step.kind == "event":
-        return "waiting" if step.value is None else "sent"
-    if step.kind == "sleep":
-        return "over" if step.ended_at else "sleeping"
-    return "stored" if step.kind == "step" else "in line"
+    # A stored exception begins with its first line, but may have been cut short of being JSON.
+    if step.status == "failed" and (error := re.match(_STORED_ERROR, step.value or "")):
+        return Text(json.loads(f'"{error[1]}"'), "error")
+    return cells.document(step.value or "")
 
 
+_STORED_ERROR = r'\{"error":"((?:[^"\\]|\\[^u]|\\u[0-9a-fA-F]{4})*)'
 STEPS: "Table[StepRow]" = Table(
     "step",
-    lambda step: [step.kind, step.name],
+    lambda step: [step.kind, step.name, step.occurrence],
     [
         Column("Step", lambda step: Text(step.name or "(dependencies)")),
         Column("Kind", lambda step: step.kind),
         Column("State", _state),
-        Column("When", lambda step: step.ended_at or step.due_at or step.began_at),
-        Column("Value", lambda step: Text(step.value or "", "code"), "rest"),
+        Column("Began", lambda step: step.began_at),
+        Column("Took", _took, "number"),
+        Column("Value", _outcome, "rest"),
     ],
 )
+
+
+def steps(job: "JobInfo") -> "Table[StepRow]":
+    """A job that has ended can be rerun from each step or wait that it came to."""
+
+    def buttons(step: "StepRow") -> list[Button]:
+        is_unread = step.kind == "event" and not step.ended_at
+        if step.kind not in ("step", "join", "event", "sleep") or is_unread:
+            return []
+        path, arguments = (
+            f"jobs/{job.id}/rerun",
+            {"from_step": step.name, "rerun_as": job.rerun_as or 0},
+        )
+        return [Button("Rerun from here", path, step.name, arguments, asks=True)]
+
+    return replace(STEPS, buttons=buttons) if job.ended_at else STEPS

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from towpath.admin import cells, params
+from towpath.admin import cells, params, states
 from towpath.admin.cells import Button, Count, Entry, Folded, Link, Shortcut, Slots, Text
 from towpath.admin.params import Param
 from towpath.admin.tables import Column, Table
@@ -15,7 +15,7 @@ from towpath.model import checks, words
 if TYPE_CHECKING:
     from towpath.admin.operator import Operator
     from towpath.model.figures import TypeInfo
-    from towpath.model.quota import QuotaInfo
+    from towpath.model.quota import QuotaInfo, QuotaLane
     from towpath.model.records import LaneInfo, LeaseInfo, Page, QueueInfo, ScheduleInfo, WorkerInfo
 
 
@@ -41,9 +41,15 @@ class View:
     paged: bool = True
 
 
-def pause_button(paused: object, queue: str, lane: str | None = None) -> Button:
-    label = "Resume" if paused else "Pause"
-    return Button(label, label.lower(), lane or queue, {"queue": queue, "lane": lane})
+def queue_button(name: str, queue: "QueueInfo | None") -> Button:
+    label = "Resume" if queue and queue.paused else "Pause"
+    return Button(label, label.lower(), name, {"queue": name, "shown": states.of_queue(queue)})
+
+
+def lane_button(queue: str, key: str, lane: "LaneInfo | None") -> Button:
+    label = "Resume" if lane and lane.paused else "Pause"
+    arguments = {"queue": queue, "lane": key, "shown": states.of_lane(lane)}
+    return Button(label, label.lower(), key, arguments)
 
 
 def _by_status(
@@ -61,12 +67,8 @@ def _by_status(
     return [Column(title, partial(cell, title.lower()), "number") for title in titles]
 
 
-def _limits(queue: "QueueInfo") -> str | None:
-    parts = []
-    if queue.global_concurrency:
-        parts.append(f"{queue.global_concurrency:,} at once")
-    if queue.rate:
-        parts.append(words.rate(queue.rate))
+def _settings(queue: "QueueInfo") -> str | None:
+    parts = [limits] if (limits := cells.limits(queue)) else []
     if queue.require_ordering:
         parts.append("ordering required")
     if queue.retention:
@@ -80,19 +82,21 @@ _QUEUES: "Table[QueueInfo]" = Table(
     [
         Column(
             "Queue",
-            lambda queue: [
-                Text(queue.name, link=Link("/", {"queue": queue.name})),
-                *cells.badges(paused=queue.paused),
-            ],
+            lambda queue: [cells.queue(queue.name), *cells.badges(paused=queue.paused)],
         ),
         *_by_status(
             lambda queue, status: getattr(queue.stats, status.replace("retrying", "failed")),
             lambda queue: {"queue": queue.name},
         ),
+        Column(
+            "Runnable",
+            lambda queue: Count(queue.stats.runnable, more=queue.stats.runnable >= 1000),
+            "number",
+        ),
         Column("Oldest wait", lambda queue: cells.wait(queue.stats.oldest_wait), "number"),
-        Column("Limits", _limits),
+        Column("Limits", _settings, "wrap"),
     ],
-    lambda queue: [pause_button(queue.paused, queue.name)],
+    lambda queue: [queue_button(queue.name, queue)],
 )
 QUEUES = View(
     "queues",
@@ -121,21 +125,21 @@ async def _fetch_lanes(
 
 
 def _lane_name(lane: "LaneInfo") -> object:
-    states = cells.badges(queue_paused=lane.queue_paused, paused=lane.paused)
+    pauses = cells.badges(queue_paused=lane.queue_paused, paused=lane.paused)
     by = [Text("by job", "faint"), cells.job(lane.paused_by)] if lane.paused_by else []
-    return [cells.lane(lane.queue, lane.key), *states, *by]
+    return [cells.lane(lane.queue, lane.key), *pauses, *by]
 
 
 def _lane_slots(lane: "LaneInfo") -> object:
     rate = [Text(words.rate(lane.rate), "faint")] if lane.rate else []
-    slots = Slots(lane.running, lane.deferred, lane.concurrency or 1)
+    slots = Slots(lane.running, lane.deferred + lane.ready, lane.concurrency or 1)
     return [slots, *rate, *cells.badges(overridden=lane.overridden)]
 
 
 def _lane_buttons(lane: "LaneInfo") -> list[object]:
     page = Link("/lane", {"queue": lane.queue, "lane": lane.key})
-    cap = Shortcut("Change cap", f"of {lane.key}", page, "cap")
-    return [cap, pause_button(lane.paused, lane.queue, lane.key)]
+    cap = Shortcut("Limits", f"of {lane.key}", page, "limits")
+    return [cap, lane_button(lane.queue, lane.key, lane)]
 
 
 _LANES: "Table[LaneInfo]" = Table(
@@ -183,23 +187,50 @@ _TYPES: "Table[TypeInfo]" = Table(
         Column("Type", lambda row: Text(row.type, link=Link("/jobs", {"type": row.type}))),
         *_by_status(getattr, lambda row: {"type": row.type}),
         Column("Failures", lambda row: Count(row.failures), "number"),
-        Column("Run, mean / longest", lambda row: _times(row.mean_run, row.longest_run), "number"),
+        Column("Run", lambda row: _times(row.mean_run, row.longest_run), "number"),
         Column(
-            "Wait, mean / longest",
-            lambda row: _times(row.mean_wait, row.longest_wait),
-            "number",
+            "Failed run", lambda row: _times(row.mean_failed_run, row.longest_failed_run), "number"
+        ),
+        Column("Wait", lambda row: _times(row.mean_wait, row.longest_wait), "number"),
+        Column(
+            "Quota wait", lambda row: _times(row.mean_quota_wait, row.longest_quota_wait), "number"
         ),
         Column("Spent", lambda row: words.spend(row.spent) or None, "wrap"),
     ],
 )
+_TYPE_ORDERS = {
+    **{
+        name: name for name in ("pending", "processing", "retrying", "dlq", "completed", "failures")
+    },
+    "run": "mean_run",
+    "failed-run": "mean_failed_run",
+    "wait": "mean_wait",
+    "quota-wait": "mean_quota_wait",
+}
+
+
+async def _fetch_types(
+    op: "Operator", ask: Ask, sort: str | None = None, **only: Any
+) -> "Page[TypeInfo]":
+    found = await op.types(ask, **only)
+    if sort:
+        found.sort(key=lambda row: getattr(row, _TYPE_ORDERS[sort]) or 0, reverse=True)
+    return found
+
+
 TYPES = View(
     "types",
     "Show counts, failures and times for each type.",
-    lambda op, ask, **only: op.types(ask, **only),
+    _fetch_types,
     _TYPES,
     "No jobs yet",
     "Each type that has stored jobs gets its figures here.",
-    [params.QUEUE, Param("since", "Enqueued since then, as in 2h.", params.AGO)],
+    [
+        params.QUEUE,
+        Param("since", "Enqueued since then, as in 2h.", params.AGO),
+        Param("sort", "Highest first, by this column.", choices=list(_TYPE_ORDERS)),
+    ],
+    legend="Times are the mean, and then the longest. A wait lasts until the first start.",
     paged=False,
 )
 
@@ -261,9 +292,10 @@ def _ticks(schedule: "ScheduleInfo") -> object:
 
 def _schedule_buttons(schedule: "ScheduleInfo") -> list[Button]:
     name, label = schedule.name, "Resume" if schedule.paused else "Pause"
+    arguments = {"name": name, "shown": states.of_schedule(schedule)}
     return [
-        Button("Run now", "run-schedule", name, {"name": name}, once=True),
-        Button(label, f"{label.lower()}-schedule", name, {"name": name}),
+        Button("Run now", "run-schedule", name, arguments, once=True),
+        Button(label, f"{label.lower()}-schedule", name, arguments),
     ]
 
 
@@ -316,8 +348,12 @@ class _Unit(NamedTuple):
         overridden = cells.badges(overridden=self.name in self.quota.overridden)
         return [words.rate(rate) if rate else "only recorded", *overridden]
 
+    def waiting(self) -> object:
+        count = Count(self.quota.waiting)
+        return [count, Text("over the override", "badge")] if self.quota.too_large else count
+
     def title(self) -> object:
-        name, until = Text(self.quota.name), self.quota.cool_until
+        name, until = cells.quota(self.quota.name), self.quota.cool_until
         return [name, Text("cooling", "badge"), Text("ends", "faint"), until] if until else name
 
     def buttons(self) -> list[Entry]:
@@ -325,7 +361,8 @@ class _Unit(NamedTuple):
             return []
         what, field = f"limit on {self.name} of {self.quota.name}", f"limits.{self.name}"
         clearable = self.name in self.quota.overridden
-        return [Entry(what, "set-quota", field, "500/min", {"name": self.quota.name}, clearable)]
+        arguments = {"name": self.quota.name, "shown": states.of_quota(self.quota)}
+        return [Entry(what, "set-quota", field, "500/min", arguments, clearable)]
 
 
 _QUOTAS: Table[_Unit] = Table(
@@ -337,7 +374,7 @@ _QUOTAS: Table[_Unit] = Table(
         Column("In its window", _Unit.used),
         Column("Limit", _Unit.limit),
         Column("Spent in all", lambda it: words.number(it.quota.spent.get(it.name, 0)), "number"),
-        Column("Waiting", lambda unit: Count(unit.quota.waiting), "number"),
+        Column("Waiting", _Unit.waiting, "number"),
         Column("Oldest wait", lambda unit: cells.wait(unit.quota.oldest_wait), "number"),
         Column("First", lambda unit: [cells.job(id) for id in unit.quota.waiters[:3]] or None),
     ],
@@ -352,6 +389,28 @@ QUOTAS = View(
     _QUOTAS,
     "No quotas",
     "A quota is listed once a `job.spend(quota, ...)` block has used it.",
+)
+
+
+class _Share(NamedTuple):
+    """A lane in a quota's line."""
+
+    lane: "QuotaLane"
+    of_weights: int
+
+
+SHARES: Table[_Share] = Table(
+    "share",
+    lambda it: [it.lane.queue, it.lane.key],
+    [
+        Column("Lane", lambda it: cells.lane(it.lane.queue, it.lane.key) or "(no lane)"),
+        Column("Queue", lambda it: cells.queue(it.lane.queue)),
+        Column("In line", lambda it: Count(it.lane.waiting), "number"),
+        Column("Cap", lambda it: it.lane.weight, "number"),
+        Column("Share", lambda it: f"{it.lane.weight / it.of_weights:.0%}", "number"),
+        Column("Oldest wait", lambda it: cells.wait(it.lane.oldest_wait), "number"),
+    ],
+    rows=lambda quota: [_Share(it, sum(each.weight for each in quota.lanes)) for it in quota.lanes],
 )
 
 _LEASES: "Table[LeaseInfo]" = Table(

@@ -19,7 +19,7 @@ from towpath.model import words
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from towpath.admin.jobs import Selection, Tally, Verb
+    from towpath.admin.jobs import Selection, Verb
     from towpath.admin.operator import Operator
     from towpath.model.filters import JobFilter
     from towpath.model.keys import JobRef
@@ -62,8 +62,8 @@ def cancel(op: "Operator", /, family: bool, **options: Any) -> None:
 def update(op: "Operator", /, **options: Any) -> None:
     """Change or move jobs that wait, or are in the DLQ.
 
-    Each keeps its id, its history and its place in its lane. With --app and ids, a new payload
-    must fit the job's task.
+    A filter takes those in the DLQ only with --status dlq or --error. Each keeps its id, its
+    history and its place in its lane. With --app and ids, a new payload must fit the job's task.
     """
     from towpath.cli import payloads
 
@@ -139,7 +139,8 @@ def _on_each(op: "Operator", ids: "tuple[JobRef, ...]", as_json: bool, act: OnOn
     for id in dict.fromkeys(ids):
         try:
             id = op.run(op.jobs.id_of(id))
-            outcome = op.run(act(id))
+            if (outcome := op.run(act(id))).refused:
+                raise WrongStatus(outcome.sentence)
         except (JobNotFound, WrongStatus) as error:
             refused.append({"id": id, "error": str(error)})
             output.say(f"Error: {error}", err=True)
@@ -193,22 +194,23 @@ def _change_matches(
     with _progress() as progress:
         progress.add_task("Searching", total=None)
         selected = op.run(op.jobs.select(action, only))
-    in_dlq = " in the DLQ" if action in ("replay", "purge") else ""
-    jobs = words.counted(len(selected.ids), "job") + in_dlq
+        reached = op.run(op.jobs.reach(action, selected.ids))
+    question = reached.question() + (" in the DLQ" if action in ("replay", "purge") else "")
     if action == "erase" and selected.ids:
-        jobs += ", with any descendants, reruns, undos and hooks"
+        question += ", with any descendants, reruns, undos and hooks"
+    would = f"This would {question[0].lower()}{question[1:]}. {reached.details()}".strip()
     if dry_run:
-        output.report(as_json, {"count": len(selected.ids)}, f"This would {action} {jobs}.")
+        output.report(as_json, {"count": len(selected.ids)}, would)
         if not as_json:
             _preview(op, selected)
     else:
         if selected.ids and not yes:
             if not (sys.stdin and sys.stdin.isatty()):
-                raise click.ClickException(f"This would {action} {jobs}. To go ahead, add --yes.")
-            click.confirm(f"{action.capitalize()} {jobs}?", abort=True, err=True)
-        tally = _carry_out(op, selected, changes)
-        left = {"refused": tally.refused, "reasons": tally.reasons} if tally.refused else {}
-        output.report(as_json, {"count": tally.done, **left}, tally.sentences())
+                raise click.ClickException(f"{would} To go ahead, add --yes.")
+            click.confirm(f"{question}? {reached.details()}".strip(), abort=True, err=True)
+        output.outcome(as_json, _carry_out(op, selected, changes))
+    if action == "update" and "dlq" not in selected.only["statuses"] and "status" not in only:
+        output.say("Jobs in the DLQ are left out. For those, add --status dlq.", err=True)
     if action == "purge" and only:
         output.say("With a filter, purge looks only in the DLQ. `cancel` ends the rest.", err=True)
     if not selected.ids:
@@ -224,7 +226,7 @@ def _preview(op: "Operator", selected: "Selection") -> None:
         output.say(f"and {more:,} older")
 
 
-def _carry_out(op: "Operator", selected: "Selection", changes: dict[str, Any] | None) -> "Tally":
+def _carry_out(op: "Operator", selected: "Selection", changes: dict[str, Any] | None) -> Outcome:
     with _progress() as progress:
         bar = progress.add_task(selected.action.capitalize(), total=len(selected.ids))
         work = op.jobs.change(selected, changes, lambda jobs: progress.advance(bar, jobs))

@@ -65,6 +65,8 @@ def _declare(param: Param) -> Any:
     if param.kind is params.SWITCH:
         return click.option(f"{flag}/--no-{flag[2:]}", help=param.help)
     shared: Any = {"type": param.kind and click_type(param.kind), "metavar": param.metavar}
+    if param.choices:
+        shared["type"] = click.Choice(param.choices)
     if param.positional:
         count = -1 if param.many else 1
         return click.argument(param.name, required=param.required, nargs=count, **shared)

@@ -1,7 +1,7 @@
 """The routes, and the steps that every request goes through."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from starlette.requests import Request
@@ -13,14 +13,12 @@ from towpath.admin import actions
 from towpath.admin.operator import Operator
 from towpath.admin.views import VIEWS
 from towpath.api.queue import Queue
-from towpath.dashboard import bulk, generic, guard, job_actions, job_pages, pages
+from towpath.dashboard import bulk, editing, generic, guard, job_actions, job_pages, pages
 from towpath.dashboard.guard import Authorize
 from towpath.dashboard.repeats import Repeats
-from towpath.dashboard.visit import ASSETS, Refusal, Visit
+from towpath.dashboard.visit import ASSETS, Endpoint, Refusal, Visit
 from towpath.errors import DatabaseUnavailable, InvalidInput, JobNotFound, TowpathError, WrongStatus
 from towpath.model import checks
-
-Endpoint = Callable[[Visit], Awaitable[Response]]
 
 # Someone who is watching a page should not sit out the queue's own, longer deadline.
 PAGE_TIMEOUT = 10
@@ -29,6 +27,7 @@ _READING_ALL = 6  # times as long, for a page that reads every job
 PAGES: dict[str, Endpoint] = {
     "/": pages.overview,
     "/lane": pages.lane,
+    "/quota": pages.quota,
     "/jobs": job_pages.jobs,
     "/jobs/{job_id}": job_pages.job,
     "/dlq": job_pages.dlq,
@@ -37,19 +36,22 @@ PAGES: dict[str, Endpoint] = {
 _BULK = ("/jobs/cancel", "/jobs/update", "/dlq/replay", "/dlq/purge")
 # The pages that lead to a change, which a read-only dashboard does not have.
 FORMS: dict[str, Endpoint] = {
-    "/jobs/{job_id}/edit": job_actions.edit,
+    "/jobs/{job_id}/edit": editing.edit,
     "/confirm/jobs/{job_id}/cancel": job_actions.ask_cancel,
+    "/confirm/jobs/{job_id}/replay": job_actions.ask_replay,
+    "/confirm/jobs/{job_id}/rerun": job_actions.ask_rerun,
     "/confirm/jobs/{job_id}/purge": job_actions.ask_purge,
-    "/confirm/jobs/{job_id}/cancel-family": job_actions.ask_cancel_family,
-    "/confirm/jobs/{job_id}/replay-family": job_actions.ask_replay_family,
+    "/confirm/jobs/{job_id}/cancel-family": job_actions.ask_family,
+    "/confirm/jobs/{job_id}/replay-family": job_actions.ask_family,
     **{f"/confirm{path}": bulk.ask for path in _BULK},
 }
 ACTIONS: dict[str, Endpoint] = {
     "/jobs/{job_id}/cancel": job_actions.cancel,
     "/jobs/{job_id}/run-now": job_actions.run_now,
     "/jobs/{job_id}/replay": job_actions.replay,
+    "/jobs/{job_id}/rerun": job_actions.rerun,
     "/jobs/{job_id}/purge": job_actions.purge,
-    "/jobs/{job_id}/update": job_actions.update,
+    "/jobs/{job_id}/update": editing.update,
     "/jobs/{job_id}/send-event": job_actions.send_event,
     "/jobs/{job_id}/cancel-family": job_actions.on_family,
     "/jobs/{job_id}/replay-family": job_actions.on_family,
@@ -121,7 +123,7 @@ def create_app(
 
 
 async def _show(view: Endpoint, visit: Visit) -> Response:
-    reads_all = view is bulk.ask or visit.get("count")
+    reads_all = visit.path.startswith("/confirm/") or visit.get("count")
     patience = PAGE_TIMEOUT * (_READING_ALL if reads_all else 1)
     try:
         async with asyncio.timeout(None if visit.is_change else patience):

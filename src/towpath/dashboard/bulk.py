@@ -11,11 +11,11 @@ import zlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from starlette.responses import Response
 
-from towpath.admin.jobs import PAST, Verb
+from towpath.admin.jobs import PAST, Selection, Verb
 from towpath.dashboard import filters
 from towpath.dashboard.visit import LARGE_FORM, Visit
 from towpath.errors import InvalidInput
@@ -32,9 +32,10 @@ _WARNINGS = {
 
 
 async def ask(visit: Visit) -> Response:
+    """It counts as of when it was first asked, so that Back does not offer newer jobs."""
     action, given = _action(visit), filters.exact_texts(visit)
-    selected = await visit.op.jobs.select(action, filters.read(given, await visit.op.now()))
-    assert selected.as_of
+    now = visit.shown_at or await visit.op.now()
+    selected = await visit.op.jobs.select(action, filters.read(given, now), now)
     ids = selected.ids[-MOST:] if action == "cancel" else selected.ids[:MOST]
     if not ids:
         statuses = (
@@ -46,15 +47,26 @@ async def ask(visit: Visit) -> Response:
             "none", f"No job that matches is {statuses}, so there is none to {action}."
         )
     warning = _WARNINGS[action]
+    if action == "update" and not given.keys() & {"status", "error"}:
+        warning += " Jobs in the DLQ are left out. For those, filter by that status."
     if left := len(selected.ids) - len(ids):
         warning += f" {left:,} more match: do this again for them, or use `towpath {action}`."
-    facts = {name.capitalize(): text for name, text in given.items()} or {"Queue": "all queues"}
+    return await _confirm(visit, replace(selected, ids=ids), warning, {})
+
+
+async def _confirm(
+    visit: Visit, selected: Selection, warning: str, form: dict[str, str]
+) -> Response:
+    assert selected.as_of
+    reached = await visit.op.jobs.reach(selected.action, selected.ids)
+    facts = {name.capitalize(): text for name, text in filters.exact_texts(visit).items()}
     return visit.confirm(
-        f"{action.capitalize()} {words.counted(len(ids), 'job')}",
-        warning,
-        danger=action in ("cancel", "purge"),
-        facts=facts,
-        ids=_pack(ids),
+        reached.question(),
+        f"{reached.details()} {warning}".strip(),
+        danger=selected.action in ("cancel", "purge"),
+        facts=facts or {"Queue": "all queues"},
+        ids=_pack(selected.ids),
+        form=form,
         as_of=selected.as_of.isoformat(),
     )
 
@@ -64,30 +76,32 @@ async def change(visit: Visit) -> Response:
     now = visit.shown_at or await visit.op.now()
     only = filters.read(given, now)
     selected = visit.op.jobs.selected(action, only, [], now)  # refuses a filter that is too wide
-    if not await visit.is_confirmed():
-        return visit.ask_first()
     form = await visit.form(LARGE_FORM)
-    changes = await _changes(visit, form) if action == "update" else None
+    if "take_stock" in form:
+        return await _take_stock(visit, replace(selected, ids=_unpack(form.get("ids", ""))), form)
+    if not await visit.is_confirmed():
+        return visit.ask_first(as_of=now.isoformat())
+    changes = filters.changes(form, await visit.op.now()) if action == "update" else None
     # A script sends no ids, since it was shown nothing.
     ids = _unpack(form["ids"]) if "ids" in form else (await visit.op.jobs.select(action, only)).ids
-    tally = await visit.op.jobs.change(replace(selected, ids=ids), changes)
-    fate = "refused" if tally.refused else PAST[action]
-    return visit.done(fate, tally.sentences(), tally.done)
+    outcome = await visit.op.jobs.change(replace(selected, ids=ids), changes)
+    done = cast(dict[str, int], outcome.value)["count"]
+    return visit.done("refused" if outcome.refused else PAST[action], outcome.sentence, done)
+
+
+async def _take_stock(visit: Visit, selected: Selection, form: dict[str, str]) -> Response:
+    """The page's script asks for this when no answer has come to its change. It changes nothing."""
+    assert selected.as_of
+    said, left = await visit.op.jobs.take_stock(selected, filters.changes(form, selected.as_of))
+    if not left.ids:
+        return visit.done(PAST[selected.action], said)
+    return await _confirm(
+        visit, left, f"The change was cut off. {said} This is for the rest.", form
+    )
 
 
 def _action(visit: Visit) -> Verb:
     return cast(Verb, visit.path.rpartition("/")[2])
-
-
-async def _changes(visit: Visit, form: dict[str, str]) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    if text := form.get("priority", "").strip():
-        changes["priority"] = filters.integer("The priority", text)
-    if text := form.get("queue", "").strip():
-        changes["queue"] = text
-    if text := form.get("run_at", "").strip():
-        changes["run_at"] = filters.moment("Run at", text, await visit.op.now(), ahead=True)
-    return changes
 
 
 def _pack(ids: Sequence[int]) -> str:

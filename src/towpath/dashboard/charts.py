@@ -25,7 +25,8 @@ SPANS = {"hour": Span(60, 1), "day": Span(72, 20)}
 @dataclass(frozen=True, slots=True)
 class Bar:
     height: float  # out of 100
-    label: str
+    at: str
+    value: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +64,7 @@ def draw(activity: Activity, span: Span) -> list[Chart]:
         top = ceiling(max(values)) if any(values) else None
         bars = [
             # However small, something must not look like nothing.
-            Bar(
-                max(round(100 * value / top, 1), 1.5) if top and value else 0,
-                f"{at} UTC: {show(value)}",
-            )
+            Bar(max(round(100 * value / top, 1), 1.5) if top and value else 0, at, show(value))
             for at, value in zip(times, values, strict=True)
         ]
         headline = show(measure(everything))

@@ -1,11 +1,16 @@
-"""The one filter, as it stands in an address."""
+"""The one filter, as it stands in an address, and the other values that are typed into forms."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+import msgspec
+
+from towpath.admin.params import reading
 from towpath.dashboard import formats
 from towpath.dashboard.visit import Visit
+from towpath.errors import InvalidInput
 from towpath.model import checks, filters, typed
 
 
@@ -25,19 +30,22 @@ def read(given: Mapping[str, str], now: datetime) -> dict[str, Any]:
     """The filter as the Python API takes it."""
     only: dict[str, Any] = dict(given)
     for name, text in given.items():
-        if name in ("parent", "worker"):
-            only[name] = job_id(f"The {name}", text)
-        elif name in ("since", "until"):
-            only[name] = moment(name.capitalize(), text, now)
-        elif name == "payload":
-            only[name] = filters.read_fields([text])
-        elif name == "headers":
-            only[name] = filters.read_headers([text])
+        with reading(name):
+            if name in ("parent", "worker"):
+                only[name] = job_id(f"The {name}", text)
+            elif name in ("since", "until"):
+                only[name] = moment(name.capitalize(), text, now)
+            elif name == "payload":
+                only[name] = filters.read_fields([text])
+            elif name == "headers":
+                only[name] = filters.read_headers([text])
+            filters.stored({name: only[name]})
     return only
 
 
 def job_id(what: str, text: str) -> int:
-    if (number := formats.whole_number(text.strip().removeprefix("#"))) is None:
+    bare = re.sub(r"(?i)^(job|worker)? *#?", "", text.strip())
+    if (number := formats.whole_number(bare)) is None:
         checks.refuse(what, "a number", text)
     return number
 
@@ -52,8 +60,27 @@ def moment(what: str, text: str, now: datetime, *, ahead: bool = False) -> datet
         )
 
 
-def integer(what: str, text: str) -> int:
+def changes(form: Mapping[str, str], now: datetime) -> dict[str, Any]:
+    """What a form that updates jobs has been given, but for a payload."""
+    given: dict[str, Any] = {
+        name: text
+        for name in ("priority", "queue", "run_at")
+        if (text := form.get(name, "").strip())
+    }
+    if text := given.get("priority", ""):
+        with reading("priority"):
+            try:
+                given["priority"] = checks.integer("The priority", typed.integer(text))
+            except ValueError:
+                checks.refuse("The priority", "a whole number within two billion of zero", text)
+    if text := given.get("run_at", ""):
+        with reading("run_at"):
+            given["run_at"] = checks.instant("Run at", moment("Run at", text, now, ahead=True))
+    return given
+
+
+def document(what: str, text: str) -> Any:
     try:
-        return int(text)
-    except ValueError:
-        checks.refuse(what, "a whole number", text)
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f'{what} is not JSON: {error}. Text needs its "quotes".') from None

@@ -3,10 +3,11 @@
 from asyncio import gather
 from collections.abc import Iterable, Sequence
 
+from jinja2 import Template
 from starlette.responses import Response
 
 from towpath.admin.actions import Action
-from towpath.admin.params import Param
+from towpath.admin.params import Param, reading
 from towpath.admin.views import Ask, View
 from towpath.dashboard.pages import ROWS, queue_names
 from towpath.dashboard.visit import Visit
@@ -17,12 +18,17 @@ from towpath.model import checks
 async def show(view: View, visit: Visit) -> Response:
     """Renders listing.html, unless there is a template named after the view."""
     filled = [(name, text) for name, text in visit.request.query_params.items() if text]
-    only = _read(view.params, filled)
     ask = Ask(ROWS, visit.get("after"), quick=not visit.get("count"))
-    items, now = await gather(view.fetch(visit.op, ask, **only), visit.op.now())
-    names = await queue_names(visit) if view.params else []
-    values = {"view": view, "items": items, "only": only, "names": names, "now": now}
-    return visit.page([f"{view.name}.html", "listing.html"], 200, **values)
+    values = {"view": view, "names": await queue_names(visit) if view.params else []}
+    templates: list[str | Template] = [f"{view.name}.html", "listing.html"]
+    try:
+        only = _read(view.params, filled)
+        items, now = await gather(view.fetch(visit.op, ask, **only), visit.op.now())
+    except InvalidInput as error:
+        if not view.params:
+            raise
+        return visit.page(templates, 400, problem=error, only=dict(filled), **values)
+    return visit.page(templates, 200, items=items, only=only, now=now, **values)
 
 
 async def act(action: Action, visit: Visit) -> Response:
@@ -32,7 +38,7 @@ async def act(action: Action, visit: Visit) -> Response:
     cleared = form.pop("clear", None)  # a button, which sets the field that it names to `none`
     query = visit.request.query_params
     names = [field.partition(".")[0] for field in (*query, *form)]
-    checks.known_options(names, [*by_name, "back", "as_of"])
+    checks.known_options(names, [*by_name, "back", "as_of", "shown"])
     if cleared is not None:
         settings = [name for name, param in by_name.items() if param.kind]
         checks.choice("clear", cleared.partition(".")[0], settings)
@@ -45,7 +51,7 @@ async def act(action: Action, visit: Visit) -> Response:
     for name, param in by_name.items():
         if param.positional and name not in arguments:
             raise InvalidInput(f"Give the {name}.")
-    return visit.report(await action.run(visit.op, **arguments))
+    return visit.report(await action.run_as_shown(visit.op, visit.get("shown"), **arguments))
 
 
 def _read(params: Sequence[Param], fields: Iterable[tuple[str, str]]) -> dict[str, object]:
@@ -57,14 +63,17 @@ def _read(params: Sequence[Param], fields: Iterable[tuple[str, str]]) -> dict[st
         name, dot, key = field.partition(".")
         if (param := by_name.get(name)) is None:
             continue
-        if param.many:
-            lists.setdefault(name, []).append(_value(param, f"{key}={text}" if dot else text))
-        else:
-            values[name] = _value(param, text)
+        with reading(field):
+            if param.many:
+                lists.setdefault(name, []).append(_value(param, f"{key}={text}" if dot else text))
+            else:
+                values[name] = _value(param, text)
     return values | lists
 
 
 def _value(param: Param, text: str) -> object:
+    if param.choices:
+        checks.choice(param.name.capitalize(), text, param.choices)
     if param.kind is None:
         return text
     try:

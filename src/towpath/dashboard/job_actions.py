@@ -1,44 +1,95 @@
 """What the buttons of one job change. Each carries the status that its page showed, and when."""
 
-import hashlib
-import json
-from typing import Any
-
-import msgspec
 from starlette.responses import Response
 
-from towpath.admin.jobs import TAKES, HasChanged, Shown, Verb, status_of
+from towpath.admin.actions import NOT_AS_SHOWN
+from towpath.admin.jobs import HasChanged, Shown, Verb, status_of
+from towpath.admin.params import reading
 from towpath.dashboard import filters
 from towpath.dashboard.visit import LARGE_FORM, Visit
-from towpath.errors import InvalidInput, WrongStatus
+from towpath.errors import WrongStatus
 from towpath.model.records import JobInfo
-
-_EDITED = 200_000  # characters of a payload
 
 
 async def ask_cancel(visit: Visit) -> Response:
     job = await visit.op.jobs.one(visit.job_id)
     if job.ended_at:
         raise WrongStatus(f"Job {job.id} has ended: it is {status_of(job)}.")
+    if job.status != (visit.get("status") or job.status):
+        raise HasChanged(job)
     warning = (
-        "If it is processing, it is interrupted. Its unfinished descendants are cancelled too. A "
-        "cancelled job cannot be replayed."
+        "It is interrupted, and cannot be replayed."
+        if job.status == "processing"
+        else "A cancelled job cannot be replayed."
     )
-    return visit.confirm(f"Cancel job {job.id}", warning, danger=True, facts=_facts(job))
+    return await _ask(visit, "cancel", job, warning, status=job.status)
+
+
+async def _ask(visit: Visit, verb: Verb, job: JobInfo, warning: str, **shown: object) -> Response:
+    reached = await visit.op.jobs.reach(verb, [job.id])
+    action = reached.question() if reached.others else f"{verb.capitalize()} job {job.id}"
+    warning = f"{reached.details()} {warning}".strip()
+    facts = {"Job": str(job.id), **_facts(job)}
+    return visit.confirm(action, warning, danger=verb == "cancel", facts=facts, **shown)
 
 
 async def cancel(visit: Visit) -> Response:
     if not await visit.is_confirmed():
         return visit.ask_first()
-    return visit.report(await visit.op.jobs.cancel(visit.job_id))
+    shown = Shown(None, visit.get("status"))
+    return visit.report(await visit.op.jobs.cancel(visit.job_id, shown))
 
 
 async def run_now(visit: Visit) -> Response:
     return visit.report(await visit.op.jobs.run_now(visit.job_id))
 
 
+async def ask_replay(visit: Visit) -> Response:
+    job = await visit.op.jobs.one(visit.job_id)
+    if job.status != "dlq":
+        raise HasChanged(job)
+    return await _ask(visit, "replay", job, "Each runs again with new attempts.")
+
+
 async def replay(visit: Visit) -> Response:
-    return visit.report(await visit.op.jobs.replay(visit.job_id, _shown(visit)))
+    """It asks first only if other jobs would come back too."""
+    shown, jobs = _shown(visit), visit.op.jobs
+    if (
+        shown
+        and not await visit.is_confirmed()
+        and (await jobs.reach("replay", [visit.job_id])).others
+    ):
+        return visit.ask_first()
+    return visit.report(await jobs.replay(visit.job_id, shown))
+
+
+async def ask_rerun(visit: Visit) -> Response:
+    job, step = await visit.op.jobs.one(visit.job_id), visit.get("from_step")
+    _check_reruns(visit, job)
+    warning = "A new job does all of it again."
+    if step:
+        warning = f"A new job keeps what came before {step!r}, unless that was undone, and goes on."
+    warning += " The old one can then no longer be replayed."
+    rerun_as = job.rerun_as or 0
+    facts = _facts(job)
+    return visit.confirm(
+        f"Rerun job {job.id}", warning, danger=False, facts=facts, rerun_as=rerun_as
+    )
+
+
+async def rerun(visit: Visit) -> Response:
+    job = await visit.op.jobs.one(visit.job_id)
+    if not await visit.is_confirmed():
+        return visit.ask_first(rerun_as=visit.get("rerun_as") or job.rerun_as or 0)
+    _check_reruns(visit, job)
+    outcome = await visit.op.jobs.rerun(job.id, visit.get("from_step"))
+    return visit.report(outcome, to=f"/jobs/{(await visit.op.jobs.one(job.id)).rerun_as or job.id}")
+
+
+def _check_reruns(visit: Visit, job: JobInfo) -> None:
+    """A rerun that has ended by now would be no duplicate of a second one."""
+    if job.rerun_as and visit.get("rerun_as") not in (None, str(job.rerun_as)):
+        raise WrongStatus(f"Job {job.id} has been rerun as job {job.rerun_as}, {NOT_AS_SHOWN}")
 
 
 async def ask_purge(visit: Visit) -> Response:
@@ -67,102 +118,33 @@ async def purge(visit: Visit) -> Response:
 async def send_event(visit: Visit) -> Response:
     job_id, form = visit.job_id, await visit.form(LARGE_FORM)
     name, text = form.get("name", "").strip(), form.get("value", "").strip()
-    value = _json("The value", text) if text else None
+    with reading("value"):
+        value = filters.document("The value", text) if text else None
     if (outcome := await visit.op.jobs.send_event(job_id, name, value)).refused:
         raise WrongStatus(outcome.sentence)
     return visit.report(outcome)
 
 
-async def ask_cancel_family(visit: Visit) -> Response:
-    warning = (
-        "It takes this job and each descendant that is unfinished by then, and any that they add."
-    )
-    return await _ask_family(visit, "Cancel", warning)
-
-
-async def ask_replay_family(visit: Visit) -> Response:
-    warning = "It takes this job and each descendant that is in the DLQ by then."
-    return await _ask_family(visit, "Replay", warning)
-
-
-async def _ask_family(visit: Visit, verb: str, warning: str) -> Response:
-    job = await visit.op.jobs.one(visit.job_id)
+async def ask_family(visit: Visit) -> Response:
+    verb, job = _family_verb(visit), await visit.op.jobs.one(visit.job_id)
+    reached = await visit.op.jobs.reach_family(verb, job.id)
     progress = (await visit.op.jobs.relatives(job.id)).progress
     facts = _facts(job) | ({"Family": progress.sentence()} if progress else {})
-    action = f"{verb} the family of job {job.id}"
-    return visit.confirm(action, warning, danger=verb == "Cancel", facts=facts)
+    state = "unfinished" if verb == "cancel" else "in the DLQ"
+    warning = (
+        f"It takes job {job.id} and each descendant that is {state} by then. {reached.details()}"
+    )
+    return visit.confirm(reached.question(), warning, danger=verb == "cancel", facts=facts)
 
 
 async def on_family(visit: Visit) -> Response:
     if not await visit.is_confirmed():
         return visit.ask_first()
-    cancels = visit.path.endswith("/cancel-family")
-    verb: Verb = "cancel" if cancels else "replay"
-    return visit.report(await visit.op.jobs.on_family(verb, visit.job_id))
+    return visit.report(await visit.op.jobs.on_family(_family_verb(visit), visit.job_id))
 
 
-async def edit(visit: Visit, form: dict[str, str] | None = None, problem: str = "") -> Response:
-    now = await visit.op.now()
-    job = await visit.op.jobs.whole(visit.job_id)
-    if job.status not in TAKES["update"] and not problem:
-        raise WrongStatus(f"Job {job.id} is {job.status}, so it cannot be changed.")
-    text = json.dumps(job.payload, indent=2, ensure_ascii=False)
-    shown = {"priority": str(job.priority), "queue": job.queue, "run_at": ""}
-    if len(text) <= _EDITED:
-        shown["payload"] = text
-    was = {
-        "was_payload": _digest(job.payload),
-        "was_priority": job.priority,
-        "was_queue": job.queue,
-    }
-    return visit.page(
-        "edit.html",
-        400 if problem else 200,
-        job=job,
-        values=shown | (form or {}),
-        was=was,
-        problem=problem,
-        now=max(now, job.ended_at or now),
-    )
-
-
-async def update(visit: Visit) -> Response:
-    form = await visit.form(LARGE_FORM)
-    job = await visit.op.jobs.whole(visit.job_id)
-    try:
-        changes = _changes(visit, job, form)
-        if text := form.get("run_at", "").strip():
-            changes["run_at"] = filters.moment("Run at", text, await visit.op.now(), ahead=True)
-        shown = Shown(visit.shown_at, visit.get("status"))
-        said = (await visit.op.jobs.update(job.id, changes, shown)).sentence if changes else ""
-    except (InvalidInput, WrongStatus) as error:
-        return await edit(visit, form, str(error))  # with what was typed
-    if "replay" not in form:
-        return visit.done("updated", said or f"Job {job.id} is as it was: no field was changed.")
-    try:
-        replayed = await visit.op.jobs.replay(job.id, shown)
-    except WrongStatus as error:
-        return visit.done("refused", f"{said} {error}".strip())
-    return visit.done("replayed", f"{said} {replayed.sentence}".strip())
-
-
-def _changes(visit: Visit, job: JobInfo, form: dict[str, str]) -> dict[str, Any]:
-    """Only what was typed over, so that another operator's change to the rest stands."""
-    changes: dict[str, Any] = {}
-    was = visit.request.query_params
-    if "payload" in form:
-        payload = _json("The payload", form["payload"])
-        if _digest(payload) != was.get("was_payload"):
-            if was.get("was_payload") not in (None, _digest(job.payload)):
-                raise WrongStatus(
-                    "Someone else has changed the payload meanwhile. Save again to replace theirs."
-                )
-            changes["payload"] = payload
-    if (text := form.get("priority", "").strip()) not in ("", was.get("was_priority")):
-        changes["priority"] = filters.integer("The priority", text)
-    if (name := form.get("queue", "")).strip() not in ("", was.get("was_queue", "").strip()):
-        changes["queue"] = name.strip()
-    return changes
+def _family_verb(visit: Visit) -> Verb:
+    return "cancel" if visit.path.endswith("/cancel-family") else "replay"
 
 
 def _shown(visit: Visit) -> Shown | None:
@@ -172,14 +154,3 @@ def _shown(visit: Visit) -> Shown | None:
 
 def _facts(job: JobInfo) -> dict[str, str]:
     return {"Type": job.type, "Queue": job.queue, "Status": job.status}
-
-
-def _json(what: str, text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f'{what} is not JSON: {error}. Text needs its "quotes".') from None
-
-
-def _digest(payload: object) -> str:
-    return hashlib.sha256(json.dumps(payload).encode()).hexdigest()[:16]

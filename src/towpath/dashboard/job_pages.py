@@ -1,23 +1,41 @@
 """The pages that list jobs, and the page of one job."""
 
+import contextlib
 from asyncio import gather
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
 from towpath.admin.jobs import TAKES
+from towpath.admin.params import BadField, reading
 from towpath.dashboard import filters, formats
 from towpath.dashboard.pages import ROWS, queue_names
-from towpath.dashboard.visit import Refusal, Visit
+from towpath.dashboard.visit import Endpoint, Refusal, Visit
+from towpath.errors import InvalidInput
 from towpath.model.filters import why_none
 from towpath.model.records import STATUSES, JobInfo, Page
 
 DLQ_WINDOW = 10_000  # the newest jobs of the DLQ, which are all that is grouped
+_OUTPUT = 50  # the latest values that a job has emitted
 
 
+def _keeping_input(page: Endpoint) -> Endpoint:
+    """A filter that is refused comes back in its form, with the cause."""
+
+    async def show(visit: Visit) -> Response:
+        try:
+            return await page(visit)
+        except InvalidInput as error:
+            values = {"names": await queue_names(visit), "statuses": STATUSES, "problem": error}
+            return visit.page("bad_filter.html", 400, only=filters.texts(visit), **values)
+
+    return show
+
+
+@_keeping_input
 async def jobs(visit: Visit) -> Response:
-    if wanted := visit.get("id"):
-        return RedirectResponse(visit.url(f"/jobs/{filters.job_id('The id', wanted)}"), 303)
+    if wanted := (visit.get("id") or "").strip():
+        return await _open(visit, wanted)
     if visit.get("typed"):
         return await _tidy(visit, dlq=False)
     given, now = filters.texts(visit), await visit.op.now()
@@ -28,7 +46,8 @@ async def jobs(visit: Visit) -> Response:
     offered = [
         action
         for action, statuses in TAKES.items()
-        if only and (status in statuses or (status is None and action in ("cancel", "update")))
+        if only and action != "erase"
+        if status in statuses or (status is None and action in ("cancel", "update"))
     ]
     return visit.page(
         "jobs.html",
@@ -43,6 +62,7 @@ async def jobs(visit: Visit) -> Response:
     )
 
 
+@_keeping_input
 async def dlq(visit: Visit) -> Response:
     if visit.get("typed"):
         return await _tidy(visit, dlq=True)
@@ -59,6 +79,7 @@ async def dlq(visit: Visit) -> Response:
     return visit.page(
         "dlq.html",
         jobs=found,
+        dead_ends=await visit.op.jobs.dead_ends([job.id for job in found]),
         groups=groups,
         only=given,
         count=await _count(visit, only | {"status": "dlq"}, found),
@@ -69,6 +90,22 @@ async def dlq(visit: Visit) -> Response:
         # A job may have died since the clock was read, and its buttons must still work.
         now=max([now, *(job.ended_at or now for job in found)]),
     )
+
+
+async def _open(visit: Visit, wanted: str) -> Response:
+    """Leads to the job with this id, or to those with this dedup key."""
+    id = None
+    with contextlib.suppress(InvalidInput):
+        id = filters.job_id("The id", wanted)
+    if not (id and await visit.op.jobs.briefly([id])):
+        with reading("id"):
+            keyed = await visit.op.jobs.search({"dedup": wanted}, 2)
+        if len(keyed) > 1:
+            return RedirectResponse(visit.url("/jobs", dedup=wanted), 303)
+        if not keyed:
+            raise BadField("id", "No job has that id or that dedup key. Ended jobs are pruned.")
+        id = keyed[0].id
+    return RedirectResponse(visit.url(f"/jobs/{id}"), 303)
 
 
 async def _tidy(visit: Visit, *, dlq: bool) -> Response:
@@ -85,7 +122,21 @@ async def _tidy(visit: Visit, *, dlq: bool) -> Response:
             given[name] = text.strip()
     given = {name: text for name, text in given.items() if text}
     for name in given.keys() & {"since", "until"}:  # so that "2h" does not move as the page stays
-        given[name] = formats.instant(filters.moment(name.capitalize(), given[name], now))
+        given[name] = formats.instant(filters.read({name: given[name]}, now)[name])
+
+    async def is_better_as(name: str) -> bool:
+        with contextlib.suppress(InvalidInput):
+            only = filters.read({name: given["search"]}, now)
+            if name == "dedup":
+                return await visit.op.jobs.has_any(only, dlq=False)
+            return "=" in given["search"] and await finds_none("search")
+        return False
+
+    for name, what in (("dedup", "a dedup key"), ("payload", "fields of the payload")):
+        if "search" in given and name not in given and await is_better_as(name):
+            given[name] = given.pop("search")
+            notice = f"This takes {given[name]!r} as {what}."
+            return visit.done("searched", notice, to=visit.address(visit.path, given))
     for name in ("lane", "error"):
         if name in given and "search" not in given and await finds_none(name):
             given["search"] = given.pop(name)
@@ -119,6 +170,9 @@ async def job(visit: Visit) -> Response:
         runs=runs,
         why=why,
         relatives=family,
+        output=await visit.op.jobs.latest_output(job_id, _OUTPUT),
+        dead_end=(await visit.op.jobs.dead_ends([job_id])).get(job_id),
+        is_sealed=await visit.op.is_sealed(),
         awaited=family.steps.awaited_events(),
         now=max(now, info.ended_at or now),
     )

@@ -28,7 +28,9 @@ class Repeats:
     async def once(self, visit: Visit, change: Callable[[], Awaitable[Response]]) -> Response:
         if visit.shown_at is None:  # nothing tells two such requests from one that came twice
             return await change()
-        request = repr((visit.here(), await visit.form(LARGE_FORM)))
+        if "take_stock" in (form := await visit.form(LARGE_FORM)):  # it only reads
+            return await change()
+        request = repr((visit.here(), form))
         key = hashlib.sha256(request.encode(errors="backslashreplace")).digest()
         mine: Future[Response | None] = promise()
         with self._lock:

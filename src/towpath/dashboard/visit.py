@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.resources import files
@@ -12,7 +12,7 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from towpath.admin import tables, views
+from towpath.admin import cells, states, tables, views
 from towpath.admin.actions import Outcome
 from towpath.admin.operator import Operator
 from towpath.dashboard import formats
@@ -25,6 +25,7 @@ LARGE_FORM = 2 * 1024 * 1024  # one that holds a payload, or the ids of many job
 # shown by the page whose address says `done`, and not by another tab's refresh.
 _NOTICE_COOKIE = "towpath-notice"
 _NOTICE_BYTES = 1200
+_UNTYPED = {"ids", "confirmed", "clear", "take_stock"}  # fields that no visitor fills in
 _TRAIL = 20  # earlier pages that an address remembers
 
 
@@ -60,7 +61,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(formats.FILTERS, kind=lambda value: type(value).__name__)
-_templates.globals.update(tables=tables, views=views)
+_templates.globals.update(cells=cells, states=states, tables=tables, views=views)
 
 
 class Refusal(Exception):
@@ -86,6 +87,10 @@ class Visit:
     @property
     def is_browser(self) -> bool:
         return "text/html" in self.request.headers.get("accept", "")
+
+    @property
+    def wants_exact_times(self) -> bool:
+        return self.request.cookies.get("towpath-times") == "exact"
 
     @property
     def shown_at(self) -> datetime | None:
@@ -177,15 +182,20 @@ class Visit:
     ) -> Response:
         notice = unquote(self.request.cookies.get(_NOTICE_COOKIE, "")) if self.get("done") else ""
         page = _templates.get_or_select_template(template)
-        shown = {"visit": self, "url": self.url, "notice": notice, **values}
+        shown = {"visit": self, "url": self.url, "notice": notice, "problem": None, **values}
         response = HTMLResponse(page.render(shown), status)
-        if notice:
+        # The script that sends a long change reads its page first, and then goes there.
+        if notice and "towpath-peek" not in self.request.headers:
             response.delete_cookie(_NOTICE_COOKIE, self.url("") or "/")
         return response
 
     def refused(self, refusal: Refusal) -> Response:
-        # A browser cannot go Back to the answer of a POST, so it is led to a page that it can.
         if self.is_change and self.is_browser and refusal.status in (400, 404, 409):
+            form = self.request.scope.get("towpath.form", {})
+            if refusal.status == 400 and form.keys() - _UNTYPED:
+                cause = refusal.__cause__ or refusal
+                return self.page("retry.html", 400, form=form, hidden=_UNTYPED, problem=cause)
+            # A browser cannot go Back to the answer of a POST, so it is led to a page that it can.
             return self.done("refused", refusal.message)
         return self.page("refusal.html", refusal.status, refusal=refusal)
 
@@ -202,21 +212,25 @@ class Visit:
 
     def report(self, outcome: Outcome, to: str | None = None) -> Response:
         notice = f"{outcome.sentence} {outcome.doubt}" if outcome.doubt else outcome.sentence
-        return self.done("refused" if outcome.refused else "changed", notice, to=to)
+        fate = "refused" if outcome.refused else "doubtful" if outcome.doubt else "changed"
+        return self.done(fate, notice, to=to)
 
-    def ask_first(self) -> Response:
+    def ask_first(self, /, **changes: object) -> Response:
         """Leads to the page that confirms this change."""
-        return RedirectResponse(self.url("/confirm" + self.here()), 303)
+        return RedirectResponse(self.url("/confirm" + self.here(**changes)), 303)
 
     async def is_confirmed(self) -> bool:
         return (await self.form(LARGE_FORM)).get("confirmed") == "yes"
 
     def confirm(self, action: str, warning: str, /, *, danger: bool, **more: object) -> Response:
         """`more` may have the `facts` to show, and parameters to add to the change's address."""
-        facts, ids = more.pop("facts", {}), more.pop("ids", None)
+        facts, ids, form = more.pop("facts", {}), more.pop("ids", None), more.pop("form", {})
         target = self.here(**more).removeprefix("/confirm")
         values = {"action": action, "warning": warning, "danger": danger, "target": target}
-        return self.page("confirm.html", facts=facts, ids=ids, **values)
+        return self.page("confirm.html", facts=facts, ids=ids, form=form, **values)
+
+
+Endpoint = Callable[[Visit], Awaitable[Response]]
 
 
 def _with_query(path: str, query: Mapping[str, object]) -> str:

@@ -245,6 +245,7 @@ def write_of(entry: Entry) -> Write:
         entry.cancelled_at,
         entry.within,
         entry.undo,
+        entry.took,
     )
 
 

@@ -20,6 +20,7 @@ from towpath.handler.writes import StepWrites
 from towpath.model import checks, codec, exceptions, values
 from towpath.model.conversion import Converter
 from towpath.runtime.blocking import as_not_blocking, is_blocking, run_blocking
+from towpath.runtime.clock import monotonic
 from towpath.runtime.threads import Ending, in_thread, outlast, unwrap
 from towpath.storage.transport import borrowed
 
@@ -188,6 +189,7 @@ class StepRun:
     async def _watched(self, function: Callable[[], Any]) -> Any:
         writes = StepWrites(self._arguments)
         await writes.begin()
+        began = monotonic()
         try:
             value = as_not_blocking(function) if is_blocking() else await function()
             if self._connection is None and await writes.are_uncommitted():
@@ -200,6 +202,7 @@ class StepRun:
             return value
         finally:
             writes.end()
+            self._call.entry.took = monotonic() - began
 
     def _store_late(self, thread: Future[Ending]) -> None:
         """Nothing can stop a thread, so a step whose caller was cancelled may still finish."""

@@ -38,8 +38,8 @@ class StepInfo:
     """A step's or an event's, in its JSON form."""
     error: str | None
     began_at: datetime
-    """For a step, when it was last recorded."""
     ended_at: datetime | None
+    """For a step, when its outcome was stored."""
     undo_id: int | None
     """The job that undoes it, once that is enqueued."""
 
@@ -62,6 +62,7 @@ class StepRow:
     value: str | None  # the start of its JSON, or of a failed step's exception
     error: str | None = None  # of a join or an `after`
     undo_id: int | None = None
+    occurrence: int = 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,12 @@ class TypeInfo:
     longest_wait: float | None
     spent: dict[str, dict[str, int | float]] = field(default_factory=dict)
     """By quota and unit."""
+    mean_failed_run: float | None = None
+    """In seconds, over the runs that `failures` counts."""
+    longest_failed_run: float | None = None
+    mean_quota_wait: float | None = None
+    """In seconds, in quotas' lines, over the jobs that have asked for one."""
+    longest_quota_wait: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ _SEARCH_CHARACTERS = 500
 _FIELDS_BYTES = 64 * 1024
 # What no encoder of JSON writes as an escape, and so stands in a stored payload as it is.
 _PLAIN = re.compile(r"[A-Za-z0-9 _.:@-]+")
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
 _LONGEST_EXACT = 10**15  # a larger float is written with an exponent
 
 Stored = dict[str, Any]  # `job_filter` in sql/operate/filter.sql
@@ -106,7 +107,7 @@ def _headers(given: object) -> str:
 def read_headers(pairs: Iterable[str]) -> dict[str, Any]:
     """A `headers` filter as people type it: each pair is `customer=7`, or a JSON object."""
     headers: dict[str, Any] = {}
-    for pair in map(str.strip, pairs):
+    for pair in (pair for text in pairs for pair in _split_pairs(text.strip())):
         name, equals, value = pair.partition("=")
         found = _json_or_text(pair) if pair.startswith("{") else {name.strip(): value.strip()}
         if not isinstance(found, dict) or not (equals or pair.startswith("{")):
@@ -140,8 +141,14 @@ def _mentioning(search: object) -> Stored:
     """The database folds only the letters of its own locale, so the cases are spelled out here."""
     if not isinstance(search, str) or not 0 < len(text := search.strip()) <= _SEARCH_CHARACTERS:
         checks.refuse("search", f"text of 1 to {_SEARCH_CHARACTERS} characters", search)
-    pattern = "".join(f"(?:{'|'.join(_spellings(character))})" for character in text)
-    return {"search": pattern, "search_hint": _longest_plain([text]).lower()}
+    # A piece of JSON is copied from a page with spaces that the stored text need not have.
+    pieces = re.split(r"\s*([][{}:,])\s*", text) if '"' in text else [text]
+    pattern = r"\s*".join(
+        "".join(f"(?:{'|'.join(_spellings(character))})" for character in piece)
+        for piece in pieces
+        if piece
+    )
+    return {"search": pattern, "search_hint": _longest_plain(pieces).lower()}
 
 
 def _spellings(character: str) -> Iterator[str]:
@@ -160,10 +167,11 @@ def _spellings(character: str) -> Iterator[str]:
 
 def read_fields(pairs: Iterable[str]) -> dict[str, Any]:
     """A `payload` filter as people type it: each pair is `order_id=1234`, or `customer.name=Ada`
-    for a field inside another, or a JSON object. A value that is not JSON is a string.
+    for a field inside another, or a JSON object, with or without its braces. A value that is not
+    JSON is a string. Several pairs may stand in one text.
     """
     fields: dict[str, Any] = {}
-    for pair in map(str.strip, pairs):
+    for pair in (pair for text in pairs for pair in _split_pairs(text.strip())):
         path, equals, text = pair.partition("=")
         if pair.startswith("{"):
             found = _json_or_text(pair)
@@ -178,6 +186,15 @@ def read_fields(pairs: Iterable[str]) -> dict[str, Any]:
             checks.refuse("payload", rule, pair)
         _merge(fields, found)
     return fields
+
+
+def _split_pairs(text: str) -> list[str]:
+    """At each space that a name and `=` follow, unless it is inside quotes."""
+    if re.match(rf"{_QUOTED}\s*:", text):
+        return ["{" + text.rstrip(",") + "}"]
+    starts = re.finditer(rf"{_QUOTED}|\s([\w.-]+=)", text)
+    cuts = [0, *(found.start(1) for found in starts if found[1] and "=" in text[: found.start()])]
+    return [text[start:end].strip() for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
 
 
 def _json_or_text(text: str) -> Any:
@@ -203,6 +220,8 @@ def why_none(given: Mapping[str, Any], search: str) -> str | None:
     if numbers := [(k, v) for k, v in given.get("payload", {}).items() if type(v) is int]:
         name, number = numbers[0]
         return f'{name} was read as a number. For a string, write {name}="{number}".'
+    if "=" in given.get("search", ""):
+        return f"{search} looks for text. For a field's value, filter by the payload instead."
     if "lane" in given or "error" in given:
         return f"A lane or an error must match exactly. For a part of one, use {search}."
     return None

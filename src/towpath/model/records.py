@@ -174,6 +174,8 @@ class LaneInfo:
     rate_overridden: bool = False
     more: bool = False
     """Whether counting stopped at `waiting`, which only the dashboard lets it do."""
+    ready: int = 0
+    """Those of `waiting` that hold a slot, and wait for a worker or for their queue's limits."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from towpath.runtime.clock import monotonic
 from towpath.storage.calls import manage, read
 from towpath.storage.calls.manage import Action, Refused
 from towpath.storage.calls.operation import Operation
+from towpath.storage.failures import ConnectionLost, TooSlow
 from towpath.storage.transport.handle import Handle
 
 _EFFORT = 200_000  # jobs that one call of a search reads
@@ -128,8 +129,13 @@ async def matches(
             return
 
 
-async def select(handle: Handle, action: Action, only: filters.Stored) -> Selection:
-    as_of = await handle.call(read.now())
+async def select(
+    handle: Handle, action: Action, only: filters.Stored, as_of: datetime | None = None
+) -> Selection:
+    """With `as_of`, it leaves out the jobs that have been enqueued or have ended since."""
+    if as_of:
+        only = only | {"until": min(as_of, only.get("until", as_of))}
+    as_of = as_of or await handle.call(read.now())
     ids = array("q")
     async for some in matches(handle, only if action == "erase" else only | {"ended_by": as_of}):
         ids.extend(some)
@@ -198,9 +204,12 @@ async def change(
     except DatabaseUnavailable as error:
         if not tally.done:
             raise
+        in_doubt = (
+            ", and perhaps one batch more" if isinstance(error, ConnectionLost | TooSlow) else ""
+        )
         raise DatabaseUnavailable(
             f"It stopped after it had {PAST[action]} {words.counted(tally.done, 'job')} of "
-            f"{tally.selected:,}. {error}"
+            f"{tally.selected:,}{in_doubt}. {error}"
         ) from error
     return tally
 

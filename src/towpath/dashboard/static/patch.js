@@ -2,14 +2,16 @@
 // typed text and an open traceback all stay. Whatever it leaves untrue, it reports.
 
 const RESTING = 5000; // a pointer that has not moved for this long is no longer aiming at anything
-const SETTLING = 600; // for which a button that has taken on a new meaning ignores clicks
+const SETTLING = 1000; // for which a button that has moved, or has a new meaning, ignores presses
+const BUTTONS = "form[method=post] button";
 let aimedAt = -Infinity;
-let hasMouse = false;
+let hasFinger = matchMedia("(hover: none)").matches;
 let heldBecause;
+let cause; // of the update under way: a "refresh", the visitor's own "change", or a "request" to catch up
 
 for (const kind of ["pointermove", "pointerdown"]) {
   addEventListener(kind, (event) => {
-    hasMouse = event.pointerType === "mouse";
+    hasFinger = event.pointerType !== "mouse";
     aimedAt = event.target.closest?.("tbody") ? event.timeStamp : -Infinity;
   });
 }
@@ -20,12 +22,13 @@ function isSelected(node) {
 }
 
 // Rows stay put under the pointer, or a click could land on another job's button. So do the lists above.
-// A touch leaves :hover behind for good, so there only the time counts.
+// Nothing shows where a finger is aiming, so on a touch screen rows with buttons wait until they are asked for.
 function whyHeld(element) {
   if (isSelected(element)) return "while text is selected";
-  const isAiming = performance.now() - aimedAt < RESTING;
-  const isOnButton = hasMouse && document.querySelector("td button:hover");
-  return element.matches("section, tbody, ul") && (isAiming || isOnButton) && "under the pointer";
+  if (cause === "request" || !element.matches("section, tbody, ul")) return null;
+  if (hasFinger && element.matches("tbody") && element.querySelector(BUTTONS)) return "for your finger";
+  const isOnButton = !hasFinger && document.querySelector("td button:hover");
+  return (performance.now() - aimedAt < RESTING || isOnButton) && "under the pointer";
 }
 
 function patch(old, fresh) {
@@ -36,12 +39,10 @@ function patch(old, fresh) {
     return;
   }
   if (old.matches("select:focus, textarea")) return;
-  const pathOf = (form) => form.getAttribute("action").split("?")[0];
-  const hasNewMeaning = old.matches("form") && pathOf(old) !== pathOf(fresh);
   const isUntouched = old.matches("input") && old.value === old.defaultValue;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (name === "open" || (name === "tabindex" && value === null) || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
@@ -53,13 +54,6 @@ function patch(old, fresh) {
   } else {
     patchChildren(old, fresh);
   }
-  if (hasNewMeaning) settle(old.querySelector("button"));
-}
-
-// "Pause" must not turn into "Resume" as it is being pressed.
-function settle(button) {
-  button.setAttribute("aria-disabled", "true");
-  setTimeout(() => button.removeAttribute("aria-disabled"), SETTLING);
 }
 
 // Pairs each fresh node with the old one that has its id, or else with the next of its kind that has none.
@@ -74,7 +68,7 @@ function pair(have, want) {
 }
 
 function patchChildren(old, fresh) {
-  const have = [...old.childNodes];
+  const have = [...old.childNodes].filter((node) => !node.matches?.(".problem"));
   const want = [...fresh.childNodes];
   const twins = pair(have, want);
   twins.forEach((twin, place) => twin && patch(twin, want[place]));
@@ -89,7 +83,14 @@ function patchChildren(old, fresh) {
     for (const node of elements(gone)) [node, ...node.querySelectorAll("tbody tr")].forEach(markGone);
     return;
   }
-  gone.forEach((node) => node.remove());
+  // The row that has the keyboard's focus stays until the focus leaves it, so that the keyboard keeps its place.
+  const kept = cause === "refresh" && gone.find((node) => node.matches?.("tr, li") && node.matches(":focus-visible, :has(:focus-visible)"));
+  if (kept) {
+    const next = have.slice(have.indexOf(kept)).find((node) => node.id && children.includes(node));
+    children.splice(next ? children.indexOf(next) : children.length, 0, kept);
+    markGone(kept);
+  }
+  gone.filter((node) => node !== kept).forEach((node) => node.remove());
   // From the front, so that a node which is in order already is never moved, and keeps the focus.
   children.forEach((node, place) => {
     if (old.childNodes[place] !== node) old.insertBefore(node, old.childNodes[place] ?? null);
@@ -105,17 +106,46 @@ function markGone(row) {
   if (badge) Object.assign(badge, { className: "badge", textContent: "moved on" });
 }
 
+// What each button does, and where on the screen it is.
+function survey(main) {
+  const describe = (button) => {
+    const path = button.form.getAttribute("action").split("?")[0];
+    const { x, y } = button.getBoundingClientRect();
+    return { meaning: [path, button.name, button.value].join(" "), x, y };
+  };
+  return new Map([...main.querySelectorAll(BUTTONS)].map((button) => [button, describe(button)]));
+}
+
+const settlingUntil = new WeakMap();
+const isSettling = (button) => performance.now() < (settlingUntil.get(button) ?? 0);
+
 // Returns why some of the page is held as it was, if it is.
-function update(main, fresh) {
+function update(main, fresh, why) {
   const focused = document.activeElement;
   const row = focused.closest("tr");
-  const near = [focused, row?.nextElementSibling, row?.previousElementSibling, focused.closest("[id]")];
-  heldBecause = null;
+  const near = [row, row?.nextElementSibling, row?.previousElementSibling];
+  for (let node = focused.parentElement; node; node = node.parentElement) if (node.id) near.push(node);
+  const [before, { top }] = [survey(main), focused.getBoundingClientRect()];
+  [heldBecause, cause] = [null, why];
+  main.className = fresh.className;
   patchChildren(main, fresh);
-  if (document.activeElement !== focused && focused !== document.body) {
-    // Never onto another row's button, which a second Enter would press.
-    const next = near.find((node) => node?.isConnected);
-    const target = next === focused ? next : (next?.querySelector("a") ?? main);
+
+  const isOnScreen = focused !== main && main.contains(focused) && top >= 0 && top < innerHeight;
+  if (isOnScreen && focused.matches(":focus-visible")) scrollBy(0, focused.getBoundingClientRect().top - top);
+  const after = survey(main);
+  for (const [button, now] of after) {
+    const was = before.get(button);
+    const hasMoved = !was || Math.abs(was.x - now.x) + Math.abs(was.y - now.y) > 4;
+    const isNew = was?.meaning !== now.meaning;
+    if (why !== "request" && (hasMoved || isNew)) settlingUntil.set(button, performance.now() + SETTLING);
+  }
+  if (focused === document.body) return heldBecause;
+  if (focused.isConnected && before.get(focused)?.meaning === after.get(focused)?.meaning) {
+    focused.focus({ preventScroll: true });
+  } else {
+    // Never onto a button, which a second Enter would press.
+    const target = near.find((node) => node?.isConnected) ?? main;
+    target.tabIndex = -1;
     target.focus({ preventScroll: true });
   }
   return heldBecause;

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from towpath.model import checks
 from towpath.model.quota import QuotaInfo
-from towpath.model.records import Status
+from towpath.model.records import LaneInfo, Status
 from towpath.storage.calls.operation import Operation, query, reading
 
 COUNT_LIMIT = 10_000  # a count that reaches this was cut short
@@ -128,6 +128,15 @@ class Signs(Struct):
     deadlock: Deadlock | None
     old_waits: list[OldWait]  # for events, with no timeout
     quotas: list[QuotaInfo]  # those that have a line
+
+
+class Holdups(Struct):
+    paused_lanes: list[LaneInfo]
+    quotas: list[QuotaInfo]  # one may be there twice
+
+
+def holdups(queue: str | None, seconds: float) -> Operation[Holdups]:
+    return query("holdups_v1", queue, seconds, reply=reading(Holdups))
 
 
 def job_facts(job_id: int) -> Operation[JobFacts]:

@@ -40,6 +40,7 @@ class Entry(Struct, array_like=True, eq=False, gc=False):
     cancelled_at: float | None = None
     within: str | None = None
     undo: Undo | None = None  # until it has been sent
+    took: float | None = None
 
     @property
     def key(self) -> Key:
@@ -58,6 +59,7 @@ class Write(Struct, omit_defaults=True, gc=False):
     cancelled_at: float | None = None
     within: str | None = None
     undo: Undo | None = None
+    took: float | None = None
     status: Status | None = None
     turn: int | None = None
     run: int = 0  # its run's place in the call, from 1

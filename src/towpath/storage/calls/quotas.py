@@ -169,3 +169,7 @@ def get_quota(name: str) -> Operation[QuotaInfo | None]:
 
 def leave_lines(runs: list[Fence], kind: str, names: list[str]) -> Operation[bool]:
     return query("leave_lines_v1", _encode(runs), kind, names, reply=reading(bool))
+
+
+def asking_for_more(name: str, limits: dict[str, int]) -> Operation[int]:
+    return query("asking_for_more_v1", name, limits, reply=reading(int))

@@ -221,3 +221,7 @@ def get_schedules(limit: int, after: str | None) -> Operation[Page[ScheduleInfo]
 
 def check() -> Operation[list[str]]:
     return query("check_v1", reply=reading(list[str]))
+
+
+def is_sealed() -> Operation[bool]:
+    return query("is_sealed_v1", reply=reading(bool))

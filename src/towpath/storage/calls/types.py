@@ -25,6 +25,11 @@ class _Sums(Struct):
     longest_wait: float
     ran: float
     longest_run: float
+    failed_for: float
+    longest_failure: float
+    queued: int
+    in_line: float
+    longest_in_line: float
 
 
 class Stretch(Struct):
@@ -58,6 +63,7 @@ def add_up(stretches: list[Stretch]) -> list[TypeInfo]:
 
 def _total(type: str, parts: list[_Sums], spent: dict[str, dict[str, int | float]]) -> TypeInfo:
     completed, started = sum(p.completed for p in parts), sum(p.started for p in parts)
+    failures, queued = sum(p.failures for p in parts), sum(p.queued for p in parts)
     return TypeInfo(
         type,
         pending=sum(p.pending for p in parts),
@@ -66,10 +72,14 @@ def _total(type: str, parts: list[_Sums], spent: dict[str, dict[str, int | float
         completed=completed,
         dlq=sum(p.dlq for p in parts),
         cancelled=sum(p.cancelled for p in parts),
-        failures=sum(p.failures for p in parts),
+        failures=failures,
         mean_run=sum(p.ran for p in parts) / completed if completed else None,
         longest_run=max(p.longest_run for p in parts) if completed else None,
         mean_wait=sum(p.waited for p in parts) / started if started else None,
         longest_wait=max(p.longest_wait for p in parts) if started else None,
         spent=spent,
+        mean_failed_run=sum(p.failed_for for p in parts) / failures if failures else None,
+        longest_failed_run=max(p.longest_failure for p in parts) if failures else None,
+        mean_quota_wait=sum(p.in_line for p in parts) / queued if queued else None,
+        longest_quota_wait=max(p.longest_in_line for p in parts) if queued else None,
     )

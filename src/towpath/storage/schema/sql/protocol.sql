@@ -48,6 +48,11 @@ END $define$;
 -- How a sealed document begins; see model/sealed.py.
 CREATE OR REPLACE FUNCTION _seal_mark() RETURNS text LANGUAGE sql IMMUTABLE AS $$ SELECT E'"\\u0073ealed' $$;
 
+-- The start of a document. A sealed one can be opened only whole, so it comes whole unless it is large.
+CREATE OR REPLACE FUNCTION _preview(_document text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT substr(_document, 1, CASE WHEN starts_with(substr(_document, 1, 20), _seal_mark()) THEN 4000 ELSE 200 END)
+$$;
+
 -- The first sealed document marks the schema, and from then on clients may store no clear one. SQL's own
 -- `enqueue` has no cipher and does not come this way.
 CREATE OR REPLACE FUNCTION _check_sealing(_sample text) RETURNS void LANGUAGE plpgsql AS $$

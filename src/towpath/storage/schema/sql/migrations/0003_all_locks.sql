@@ -8,7 +8,7 @@ DECLARE
                            ORDER BY starts_with(relname, '_'), relname);
     _tables text[] := _views || ARRAY[
         'job', 'scheduled', 'event', 'wait', 'step', 'dedup', 'worker', 'alarm', 'lane_state', 'tally', 'total', 'quota', 'draw',
-        'quota_total', 'note', 'schema_version'];
+        'quota_total', 'spent', 'lane', 'note', 'schema_version'];
     _table text;
 BEGIN
     FOR _round IN 1..10 LOOP

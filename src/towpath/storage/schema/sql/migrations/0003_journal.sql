@@ -10,6 +10,7 @@ ALTER TABLE journal
     -- many seconds the run had lasted.
     ADD cancelled_after int,
     ADD cancelled_at    float8,
+    ADD took            float8,  -- the seconds that a step's function ran
     ADD given           boolean NOT NULL DEFAULT true,  -- a run has had the answer
     ADD final           boolean NOT NULL DEFAULT false,  -- the handler has acted on its failure
     ADD kind            text COLLATE "C" NOT NULL DEFAULT 'step',  -- step, spend, join, event or sleep

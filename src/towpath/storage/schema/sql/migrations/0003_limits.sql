@@ -106,6 +106,8 @@ ALTER TABLE lane_state ALTER stored_at SET DEFAULT clock_timestamp();
 ALTER TABLE quota_total ADD stored_at timestamptz DEFAULT now();
 ALTER TABLE quota ADD review_at timestamptz DEFAULT now() + interval '1 day';  -- when to ask if it is still in use
 CREATE INDEX quota_to_review ON quota (review_at);
+ALTER TABLE spent ADD waited float8;  -- the seconds that its requests have stood in line
+CREATE INDEX lane_paused ON lane (queue, key) WHERE paused;
 ALTER TABLE total ADD changed_at timestamptz DEFAULT now();
 -- So that reading it does not pass over the pages that folding has emptied.
 CREATE INDEX tally_by_queue ON tally (queue);

@@ -3,8 +3,9 @@
 -- Adds to what jobs have spent. The runs of a batch share an amount, and the first has any rest.
 CREATE OR REPLACE FUNCTION _charge_jobs(_charges jsonb[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO spent AS old (job_id, quota, unit, amount)
-    SELECT job_id, quota, unit, sum(CASE WHEN nth = 1 THEN amount - share * (jobs - 1) ELSE share END)
+    INSERT INTO spent AS old (job_id, quota, unit, amount, waited)
+    SELECT job_id, quota, unit, sum(CASE WHEN nth = 1 THEN amount - share * (jobs - 1) ELSE share END),
+           max((charge -> 'in_line')::float8)
     FROM unnest(_charges) AS charge
     CROSS JOIN LATERAL jsonb_object_keys(charge -> 'quotas') AS quota
     CROSS JOIN LATERAL (
@@ -17,7 +18,8 @@ BEGIN
     ) shares
     WHERE (SELECT true FROM job WHERE id = job_id)
     GROUP BY job_id, quota, unit ORDER BY job_id, quota, unit
-    ON CONFLICT (job_id, quota, unit) DO UPDATE SET amount = old.amount + excluded.amount;
+    ON CONFLICT (job_id, quota, unit) DO UPDATE
+    SET amount = old.amount + excluded.amount, waited = coalesce(old.waited + excluded.waited, old.waited, excluded.waited);
 END $$;
 
 -- The same for the quotas' own totals. A replaced row is left to the pruner, as producers may not delete.

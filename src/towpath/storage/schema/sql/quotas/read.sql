@@ -55,3 +55,13 @@ BEGIN
         FROM (SELECT name FROM quota WHERE name > coalesce(_after ->> 0, '') ORDER BY name LIMIT _limit + 1) page), _limit);
 END $$;
 CALL _entry_point('get_quotas_v1');
+
+-- How many of the waiting jobs ask for more than these limits, by unit, whether or not the line has come to them.
+CREATE OR REPLACE FUNCTION _asking_for_more(_name text, _limits jsonb) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT count(*) FROM (
+            SELECT wanted FROM wait WHERE (kind, name) = ('quota', _name) AND turn IS NOT NULL AND awaited LIMIT 10000
+        ) tickets WHERE EXISTS (SELECT FROM jsonb_each(_limits) WHERE wanted -> key > value));
+END $$;
+CALL _entry_point('asking_for_more_v1');

@@ -152,6 +152,10 @@ BEGIN
                 _granted[_ask.slots[_need]] := _granted[_ask.slots[_need]] + _ask.amounts[_need];
             END LOOP;
             _answer := jsonb_build_object('draw', _id);
+            IF _ask.tickets IS NOT NULL THEN
+                _ask.request := _ask.request || jsonb_build_object(
+                    'in_line', _seconds_in(clock_timestamp() - (SELECT min(began_at) FROM unnest(_ask.tickets))));
+            END IF;
             served := served || _ask.request;
         ELSIF _answer IS NULL THEN
             _answer := _turn_away(_ask, _short, _windows, _is_retry);

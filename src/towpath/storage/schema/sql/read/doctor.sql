@@ -188,7 +188,7 @@ DECLARE
 BEGIN
     RETURN json_build_object(
         'blocker', _vacuum_blocker(_old), 'paused_lanes', _paused_lanes(), 'deadlock', _deadlock(_queues),
-        'old_waits', _old_event_waits(), 'quotas', _slow_quotas(),
+        'old_waits', _old_event_waits(), 'quotas', _slow_quotas(600),
         'queues', ARRAY(
             SELECT _examine_queue(name, 200 / cardinality(_queues), _flood)
             FROM unnest(_queues) AS name ORDER BY name COLLATE "C"));

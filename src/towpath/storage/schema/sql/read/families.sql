@@ -39,22 +39,24 @@ CALL _entry_point('get_family_v1');
 -- With null it has all of them, whole.
 CREATE OR REPLACE FUNCTION _get_steps(_id bigint, _most int) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _width int := CASE WHEN _most IS NULL THEN 2 ^ 30 ELSE 200 END;
+    _is_open boolean := _is_unfinished(_id);
 BEGIN
     IF _most IS NULL AND NOT EXISTS (SELECT FROM job WHERE id = _id) THEN
         PERFORM _refuse_unknown(_id);
     END IF;
     RETURN (
         WITH entries AS MATERIALIZED (
-            SELECT kind, name, occurrence, stored_at AS began_at,
+            SELECT kind, name, occurrence, stored_at - _seconds(coalesce(took, 0)) AS began_at,
                    CASE WHEN status IN ('ok', 'failed') OR cancelled_after IS NOT NULL THEN stored_at END AS ended_at,
                    NULL::timestamptz AS due_at, false AS awaited,
                    CASE WHEN cancelled_after IS NULL OR status = 'unknown' THEN status ELSE 'cancelled' END AS status,
                    0 AS jobs, 0 AS completed, 0 AS dlq, 0 AS cancelled, NULL AS error, (undo ->> 'id')::bigint AS undo_id, turn
             FROM journal WHERE job_id = _id AND kind = 'step'
             UNION ALL
-            SELECT kind, name, occurrence, began_at, answered_at, due_at, awaited AND _is_unfinished(_id),
-                   CASE WHEN timed_out AND kind <> 'sleep' THEN 'timed_out' WHEN answered_at IS NULL THEN 'open' ELSE 'ok' END,
+            SELECT kind, name, occurrence, began_at, coalesce(answered_at, (SELECT ended_at FROM ended WHERE id = _id)),
+                   due_at, awaited AND _is_open,
+                   CASE WHEN timed_out AND kind <> 'sleep' THEN 'timed_out' WHEN answered_at IS NOT NULL THEN 'ok'
+                        WHEN _is_open THEN 'open' ELSE 'cancelled' END,
                    jobs, completed, dlq, cancelled, error, NULL, NULL
             FROM wait WHERE job_id = _id AND (position IS NULL OR awaited)
             UNION ALL
@@ -66,9 +68,11 @@ BEGIN
         FROM (
             SELECT *, CASE kind
                 WHEN 'step' THEN (
-                    SELECT substr(value, 1, _width) FROM journal
+                    SELECT CASE WHEN _most IS NULL THEN value ELSE _preview(value) END FROM journal
                     WHERE (job_id, kind, name, occurrence) = (_id, 'step', latest.name, latest.occurrence))
-                WHEN 'event' THEN (SELECT substr(value, 1, _width) FROM event WHERE job_id = _id AND name = latest.name)
+                WHEN 'event' THEN (
+                    SELECT CASE WHEN _most IS NULL THEN value ELSE _preview(value) END FROM event
+                    WHERE job_id = _id AND name = latest.name)
             END AS value
             FROM (SELECT * FROM entries ORDER BY began_at DESC LIMIT _most) latest
         ) shown);

@@ -26,7 +26,7 @@ CREATE OR REPLACE FUNCTION _get_job_briefly(_id bigint) RETURNS json LANGUAGE pl
 BEGIN
     RETURN (SELECT to_json(shown) FROM (
         SELECT id, queue, type, status,
-               CASE WHEN pg_column_size(payload) < 4000 THEN left(payload::text, 200) END AS payload,
+               CASE WHEN pg_column_size(payload) < 4000 THEN _preview(payload::text) END AS payload,
                NULL AS result, NULL AS cursor, NULL AS progress, NULL AS headers, priority, lane, dedup,
                attempts, max_attempts, deferrals, enqueued_at, scheduled_for, due_at, started_at,
                ended_at, worker_id, left(split_part(last_error, E'\n', 1), 200) AS last_error,

@@ -84,7 +84,7 @@ BEGIN
             'overridden', s.overridden, 'paused', s.paused, 'paused_by', s.paused_by,
             'cap_overridden', l.cap IS NOT NULL, 'rate_overridden', l.rate_limit IS NOT NULL,
             'queue_paused', (SELECT paused FROM queue WHERE name = _queue) IS TRUE,
-            'running', cardinality(_running), 'deferred', later.holders,
+            'running', cardinality(_running), 'deferred', later.holders, 'ready', r.jobs,
             'waiting', r.jobs + w.jobs + later.jobs - later.holders, 'more', (w.jobs = _most) IS TRUE,
             'oldest_wait', greatest(_seconds_in(clock_timestamp() - least(r.due_at, head.due_at)), 0),
             'head', coalesce(_running[1], later.holder, r.id, head.id, later.id))

@@ -89,12 +89,28 @@ BEGIN
 END $$;
 
 -- The quotas in which the first waiter of a lane has been in line for ten minutes.
-CREATE OR REPLACE FUNCTION _slow_quotas() RETURNS json[] LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION _slow_quotas(_old float8) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT _describe_quota(name) FROM (
             SELECT DISTINCT name FROM (SELECT name, line_share AS whole FROM line_share WHERE kind = 'quota' ORDER BY name LIMIT 500) shares
-            WHERE ((_next_ticket(whole)).ticket).began_at < clock_timestamp() - interval '10 minutes'
+            WHERE ((_next_ticket(whole)).ticket).began_at < clock_timestamp() - _seconds(_old)
             LIMIT 3
         ) slow);
 END $$;
+
+-- What holds work up just now, though it may be no mistake: the first few lanes that an operator has paused, and
+-- the quotas whose lines are over _old seconds long, or have jobs that an override has set aside.
+CREATE OR REPLACE FUNCTION _holdups(_queue text, _old float8) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN json_build_object(
+        'paused_lanes', ARRAY(
+            SELECT _describe_lane(queue, key, _running_in(queue, key), 0) FROM (
+                SELECT queue, key FROM lane WHERE paused AND queue = coalesce(_queue, queue) ORDER BY queue, key LIMIT 11) few),
+        'quotas', _slow_quotas(_old) || ARRAY(
+            SELECT _describe_quota(quota) FROM (SELECT DISTINCT quota FROM quota_limit WHERE override_limit IS NOT NULL) overridden
+            WHERE (SELECT true FROM wait WHERE (kind, name, priority, queue, lane, turn) = ('quota', quota, 0, '', '', 'aside')
+                   LIMIT 1)
+            LIMIT 3));
+END $$;
+CALL _entry_point('holdups_v1');

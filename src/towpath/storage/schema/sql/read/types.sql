@@ -18,9 +18,13 @@ BEGIN
                count(*) FILTER (WHERE status = 'cancelled') AS cancelled,
                coalesce(sum(failures), 0) AS failures, count(waited) AS started,
                coalesce(_seconds_in(sum(waited)), 0) AS waited, coalesce(_seconds_in(max(waited)), 0) AS longest_wait,
-               coalesce(_seconds_in(sum(ran)), 0) AS ran, coalesce(_seconds_in(max(ran)), 0) AS longest_run
+               coalesce(_seconds_in(sum(ran)), 0) AS ran, coalesce(_seconds_in(max(ran)), 0) AS longest_run,
+               coalesce(_seconds_in(sum(failed_for)), 0) AS failed_for,
+               coalesce(_seconds_in(max(longest_failure)), 0) AS longest_failure,
+               count(in_line) AS queued, coalesce(sum(in_line), 0) AS in_line, coalesce(max(in_line), 0) AS longest_in_line
         FROM (
-            SELECT j.type, past.failures, e.ended_at - e.started_at AS ran,
+            SELECT j.type, past.failures, past.failed_for, past.longest_failure, quotas.in_line,
+                   e.ended_at - e.started_at AS ran,
                    coalesce(e.status, CASE WHEN r.id IS NOT NULL THEN 'processing'
                                            WHEN j.retrying THEN 'retrying' ELSE 'pending' END) AS status,
                    -- Not negative for a job that was made due early.
@@ -31,10 +35,19 @@ BEGIN
             LEFT JOIN ended e ON e.id = j.id AND e.id BETWEEN _first AND _last
             LEFT JOIN running r ON r.id = j.id AND r.id BETWEEN _first AND _last
             LEFT JOIN (
-                SELECT job_id, min(started_at) AS started_at,
-                       count(*) FILTER (WHERE outcome IN ('failed', 'timed_out', 'crashed')) AS failures
-                FROM run WHERE job_id BETWEEN _first AND _last GROUP BY job_id
+                SELECT job_id, min(started_at) AS started_at, count(failed_for) AS failures,
+                       sum(failed_for) AS failed_for, max(failed_for) AS longest_failure
+                FROM (SELECT *, CASE WHEN outcome IN ('failed', 'timed_out', 'crashed') THEN ended_at - started_at END AS failed_for
+                      FROM run WHERE job_id BETWEEN _first AND _last) runs GROUP BY job_id
             ) past ON past.job_id = j.id
+            LEFT JOIN (
+                SELECT job_id, max(seconds) AS in_line FROM (
+                    SELECT job_id, coalesce(waited, 0) AS seconds FROM spent WHERE job_id BETWEEN _first AND _last
+                    UNION ALL
+                    SELECT job_id, _seconds_in(clock_timestamp() - began_at) FROM wait
+                    WHERE job_id BETWEEN _first AND _last AND kind = 'quota' AND turn IS NOT NULL AND awaited
+                ) granted_or_not GROUP BY job_id
+            ) quotas ON quotas.job_id = j.id
             WHERE j.id BETWEEN _first AND _last AND (_queue IS NULL OR j.queue = _queue)
               AND (_since IS NULL OR j.enqueued_at >= _since)
         ) measured GROUP BY type

@@ -72,3 +72,6 @@ BEGIN
     RETURN _count;
 END $$;
 CALL _entry_point('write_resealed_v1');
+
+CREATE OR REPLACE FUNCTION _is_sealed() RETURNS boolean LANGUAGE sql STABLE AS $$ SELECT EXISTS (SELECT FROM sealing) $$;
+CALL _entry_point('is_sealed_v1');

@@ -13,19 +13,20 @@ BEGIN
     WITH sent AS MATERIALIZED (
         SELECT _ids[run] AS job_id, * FROM ROWS FROM (json_to_recordset(_entries) AS (
             run int, kind text, name text, occurrence int, status text, turn int, given boolean, final boolean,
-            cancelled_after int, cancelled_at float8, within text, undo json)) WITH ORDINALITY
+            cancelled_after int, cancelled_at float8, within text, undo json, took float8)) WITH ORDINALITY
         WHERE _ids[run] IS NOT NULL
     ), written AS (
         INSERT INTO journal AS old (
             job_id, kind, name, occurrence, status, turn, given, final, cancelled_after, cancelled_at, within,
-            stored_at, value, undo)
+            stored_at, value, undo, took)
         SELECT job_id, kind, name, occurrence, coalesce(status, 'open'), turn, given IS TRUE, final IS TRUE,
-               cancelled_after, cancelled_at, within, clock_timestamp(), nullif(_values[ordinality], ''), undo
+               cancelled_after, cancelled_at, within, clock_timestamp(), nullif(_values[ordinality], ''), undo, took
         FROM sent
         ON CONFLICT (job_id, kind, name, occurrence) DO UPDATE
         SET status = CASE WHEN old.turn IS NULL THEN excluded.status ELSE old.status END,
             value = CASE WHEN old.turn IS NULL THEN excluded.value ELSE old.value END,
             stored_at = CASE WHEN old.turn IS NULL THEN excluded.stored_at ELSE old.stored_at END,
+            took = CASE WHEN old.turn IS NULL THEN excluded.took ELSE old.took END,
             -- Only a success settles what came of an earlier call that was cut off.
             undo = CASE WHEN old.turn IS NOT NULL OR excluded.undo IS NULL THEN old.undo
                         WHEN excluded.status = 'open' AND old.undo IS NOT NULL
