@@ -23,7 +23,7 @@ from collections.abc import Iterator
 
 import psycopg
 
-from towpath import Job, NewJob, Ordering, Queue
+from towpath import Job, NewJob, Ordering, Queue, Quota, Rate
 from towpath.embedded import throwaway
 
 TARGET_MS = 200
@@ -80,6 +80,24 @@ def unfinished(count: int, lanes: int) -> Iterator[NewJob]:
                 yield NewJob("work", payload, queue="sync", ordering=Ordering("flood"), priority=1)
 
 
+async def wait_in_line(queue: Queue, count: int) -> int:
+    """Parks that many jobs for one quota. Returns one that has many steps and much output too."""
+
+    @queue.register("ask", queue="model")
+    async def ask(job: Job) -> None:
+        for n in range(job.payload):
+            await job.step(f"page {n}", job.emit, {"page": n})
+        async with job.spend(Quota("model", requests=Rate(1, per=86400)), requests=1):
+            pass
+
+    async with queue.spend(Quota("model", requests=Rate(1, per=86400)), requests=1):
+        longest = await queue.enqueue("ask", count // 10)
+    lanes = (Ordering(f"tenant:{n % 50}", concurrency=20, strict=False) for n in range(count - 1))
+    await queue.enqueue_many(NewJob("ask", 0, ordering=lane) for lane in lanes)
+    await queue.run_worker(queues=["model"], concurrency=200, burst=True)
+    return longest.id
+
+
 async def load(queue: Queue, url: str, jobs: int) -> dict[str, str]:
     """Fills the database, leaves a worker running on it, and returns the pages to time."""
     ended, lanes = jobs * 7 // 10, max(jobs // 100, 1)
@@ -87,7 +105,8 @@ async def load(queue: Queue, url: str, jobs: int) -> dict[str, str]:
     async with await psycopg.AsyncConnection.connect(url, autocommit=True) as connection:
         script = ENDED.format(count=ended, lanes=lanes, queues=f"ARRAY{QUEUES}")
         await connection.execute(script.encode())
-    source = unfinished(jobs - ended, lanes)
+    longest = await wait_in_line(queue, jobs // 200)
+    source = unfinished(jobs - ended - jobs // 200, lanes)
     while batch := list(itertools.islice(source, 10_000)):
         await queue.enqueue_many(batch)
     last = (await queue.enqueue("work", queue="sync", ordering=Ordering("flood"))).id
@@ -96,7 +115,7 @@ async def load(queue: Queue, url: str, jobs: int) -> dict[str, str]:
     async def hold(job: Job) -> None:
         await asyncio.Event().wait()
 
-    await queue.start_worker(concurrency=SLOTS)
+    await queue.start_worker(queues=QUEUES, concurrency=SLOTS)
     async with await psycopg.AsyncConnection.connect(url, autocommit=True) as connection:
         async with asyncio.timeout(300):
             while (await connection.execute("SELECT FROM towpath.signal LIMIT 1")).rowcount:
@@ -116,6 +135,7 @@ async def load(queue: Queue, url: str, jobs: int) -> dict[str, str]:
         "Jobs, completed in the flooded lane (none)": "/jobs?status=completed&lane=flood",
         "Jobs of a type that none has": "/jobs?type=nothing",
         "A job at the back of the flooded lane": f"/jobs/{last}",
+        "A job with many steps, in a quota's line": f"/jobs/{longest}",
         "A job in the DLQ": "/jobs/1",
         "DLQ": "/dlq",
         "DLQ, by a type that none has": "/dlq?type=nothing",
@@ -123,6 +143,7 @@ async def load(queue: Queue, url: str, jobs: int) -> dict[str, str]:
         "Lanes, by a part of the key": "/lanes?search=NT:199",
         "Workers": "/workers",
         "Quotas": "/quotas",
+        "A quota with a long line": "/quota?name=model",
         "Schedules": "/schedules",
         "Leases": "/leases",
     }

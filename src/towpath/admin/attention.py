@@ -8,6 +8,7 @@ from towpath.admin import cells
 from towpath.admin.actions import too_large_warning
 from towpath.admin.cells import Link, Text
 from towpath.admin.operator import Operator
+from towpath.diagnosis.explain import in_line
 from towpath.model import words
 from towpath.model.quota import QuotaInfo
 from towpath.model.records import Finding, LaneInfo, QueueInfo
@@ -96,7 +97,7 @@ def _waiting(lane: LaneInfo) -> str:
 
 def _of_quota(quota: QuotaInfo) -> Concern:
     message = (
-        f"The quota {quota.name!r} has {words.counted(quota.waiting, 'job')} in line. The oldest "
+        f"The quota {quota.name!r} has {in_line(quota)} in line. The oldest "
         f"has waited {words.span(quota.oldest_wait)}."
     )
     advice = too_large_warning(quota.too_large) if quota.too_large else ""

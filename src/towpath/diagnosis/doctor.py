@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from towpath.diagnosis.explain import of_quota
+from towpath.diagnosis.explain import in_line, of_quota
 from towpath.model.records import Finding
-from towpath.model.words import counted, named, series, span
+from towpath.model.words import named, series, span
 from towpath.storage.calls.diagnose import FLOOD, QueueSigns, Signs, VacuumBlocker
 
 _LINKED = 10  # lanes of one finding
@@ -62,7 +62,7 @@ def _of_stuck_work(signs: Signs) -> Iterator[Finding]:
     for quota in signs.quotas:
         yield Finding(
             "quota_backlog",
-            f"{counted(quota.waiting, 'job')} waited up to {span(quota.oldest_wait)} so far for "
+            f"{in_line(quota).capitalize()} waited up to {span(quota.oldest_wait)} so far for "
             f"the quota {quota.name!r}, {of_quota(quota)}.",
             "If the provider allows more, raise the limit with set_quota. Settle each estimate "
             "with the true amount, which gives the rest back.",

@@ -57,6 +57,12 @@ def _wait(wait: WaitFacts) -> str:
     return f"it is {place} for the {wait.kind} {wait.name!r}{use}"
 
 
+def in_line(quota: QuotaInfo) -> str:
+    return ("at least " if quota.waiting >= diagnose.LINE_LIMIT else "") + counted(
+        quota.waiting, "job"
+    )
+
+
 def of_quota(quota: QuotaInfo) -> str:
     uses = [
         f"{quota.used[unit]:,.15g} of {rate.limit:,} {unit} in {span(checks.seconds(rate.per))}"

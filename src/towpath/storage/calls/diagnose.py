@@ -8,6 +8,7 @@ from towpath.model.records import LaneInfo, Status
 from towpath.storage.calls.operation import Operation, query, reading
 
 COUNT_LIMIT = 10_000  # a count that reaches this was cut short
+LINE_LIMIT = 1000  # the same for the line of a quota that holds work up
 FLOOD = 1000  # unordered jobs
 OLD_TRANSACTION = 60  # seconds
 

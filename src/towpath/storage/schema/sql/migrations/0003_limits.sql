@@ -13,7 +13,9 @@ WITH woken AS (UPDATE wait SET turn = NULL WHERE turn IS NOT NULL RETURNING job_
 INSERT INTO note (id, waiters)
 SELECT nextval('tick'), array_agg(job_id)
 FROM (SELECT job_id, row_number() OVER () / 1000 AS part FROM woken) parts GROUP BY part;
-CREATE INDEX wait_in_line ON wait (kind, name, priority, queue, lane, turn, position) WHERE turn IS NOT NULL;
+-- Every ticket has a priority. Saying so keeps the planner from reading this whole index for one job's tickets.
+CREATE INDEX wait_in_line ON wait (kind, name, priority, queue, lane, turn, position)
+    WHERE turn IS NOT NULL AND priority IS NOT NULL;
 CREATE INDEX wait_called ON wait (kind, name, call) WHERE turn = 'called';
 CREATE INDEX wait_with_ticket ON wait (job_id) WHERE turn IS NOT NULL;
 

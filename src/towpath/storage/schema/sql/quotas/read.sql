@@ -11,16 +11,17 @@ BEGIN
         ) quotas);
 END $$;
 
-CREATE OR REPLACE FUNCTION _describe_quota(_name text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+-- It counts _most of the jobs in its line.
+CREATE OR REPLACE FUNCTION _describe_quota(_name text, _most int) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         WITH known AS (
             SELECT * FROM unnest(_quota_windows(_name))
         ), line AS MATERIALIZED (
             SELECT (ticket).*, 1 + coalesce(cardinality((ticket).party), 0) AS members, place
-            FROM _line_order('quota', _name, 10000)
+            FROM _line_order('quota', _name, _most)
             UNION ALL
-            (SELECT *, 1 + coalesce(cardinality(party), 0), NULL FROM _set_aside(_name) LIMIT 10000)
+            (SELECT *, 1 + coalesce(cardinality(party), 0), NULL FROM _set_aside(_name) LIMIT _most)
         )
         SELECT json_build_object(
             'name', _name,
@@ -29,7 +30,7 @@ BEGIN
             'spent', coalesce((SELECT amounts FROM quota_total WHERE quota = _name ORDER BY id DESC LIMIT 1), '{}'),
             'overridden', coalesce(array_agg(unit) FILTER (WHERE overridden), '{}'),
             'cool_until', (SELECT cool_until FROM quota WHERE name = _name AND cool_until > clock_timestamp()),
-            'waiting', (SELECT least(coalesce(sum(members), 0), 10000) FROM line),
+            'waiting', (SELECT least(coalesce(sum(members), 0), _most) FROM line),
             'waiters', ARRAY(SELECT unnest(job_id || party) FROM (SELECT * FROM line ORDER BY place LIMIT 10) first LIMIT 10),
             'too_large', (SELECT count(*) FROM line WHERE place IS NULL),
             'lanes', ARRAY(
@@ -44,14 +45,14 @@ END $$;
 
 CREATE OR REPLACE FUNCTION _get_quota(_name text) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT _describe_quota(name) FROM quota WHERE name = _name);
+    RETURN (SELECT _describe_quota(name, 10000) FROM quota WHERE name = _name);
 END $$;
 CALL _entry_point('get_quota_v1');
 
 CREATE OR REPLACE FUNCTION _get_quotas(_after jsonb, _limit int) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN _page(ARRAY(
-        SELECT json_build_object('key', json_build_array(name), 'item', _describe_quota(name))
+        SELECT json_build_object('key', json_build_array(name), 'item', _describe_quota(name, 10000))
         FROM (SELECT name FROM quota WHERE name > coalesce(_after ->> 0, '') ORDER BY name LIMIT _limit + 1) page), _limit);
 END $$;
 CALL _entry_point('get_quotas_v1');
@@ -61,7 +62,8 @@ CREATE OR REPLACE FUNCTION _asking_for_more(_name text, _limits jsonb) RETURNS b
 BEGIN
     RETURN (
         SELECT count(*) FROM (
-            SELECT wanted FROM wait WHERE (kind, name) = ('quota', _name) AND turn IS NOT NULL AND awaited LIMIT 10000
+            SELECT wanted FROM wait WHERE (kind, name) = ('quota', _name) AND turn IS NOT NULL AND priority IS NOT NULL
+            AND awaited LIMIT 10000
         ) tickets WHERE EXISTS (SELECT FROM jsonb_each(_limits) WHERE wanted -> key > value));
 END $$;
 CALL _entry_point('asking_for_more_v1');

@@ -78,7 +78,7 @@ BEGIN
                 ) latest WHERE outcome = 'open' LIMIT 1) END,
             'ahead', CASE WHEN kind IN ('quota', 'lease') THEN _ahead_of(own, _most) ELSE 0 END,
             'is_too_large', turn IS NOT DISTINCT FROM 'aside',
-            'quota', CASE WHEN kind = 'quota' THEN _describe_quota(name) END)
+            'quota', CASE WHEN kind = 'quota' THEN _describe_quota(name, 0) END)
         FROM wait own WHERE job_id = _id AND awaited LIMIT 3);
 END $$;
 

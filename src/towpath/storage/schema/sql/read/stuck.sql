@@ -92,7 +92,7 @@ END $$;
 CREATE OR REPLACE FUNCTION _slow_quotas(_old float8) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT _describe_quota(name) FROM (
+        SELECT _describe_quota(name, 1000) FROM (
             SELECT DISTINCT name FROM (SELECT name, line_share AS whole FROM line_share WHERE kind = 'quota' ORDER BY name LIMIT 500) shares
             WHERE ((_next_ticket(whole)).ticket).began_at < clock_timestamp() - _seconds(_old)
             LIMIT 3
@@ -108,7 +108,8 @@ BEGIN
             SELECT _describe_lane(queue, key, _running_in(queue, key), 0) FROM (
                 SELECT queue, key FROM lane WHERE paused AND queue = coalesce(_queue, queue) ORDER BY queue, key LIMIT 11) few),
         'quotas', _slow_quotas(_old) || ARRAY(
-            SELECT _describe_quota(quota) FROM (SELECT DISTINCT quota FROM quota_limit WHERE override_limit IS NOT NULL) overridden
+            SELECT _describe_quota(quota, 1000)
+            FROM (SELECT DISTINCT quota FROM quota_limit WHERE override_limit IS NOT NULL) overridden
             WHERE (SELECT true FROM wait WHERE (kind, name, priority, queue, lane, turn) = ('quota', quota, 0, '', '', 'aside')
                    LIMIT 1)
             LIMIT 3));
