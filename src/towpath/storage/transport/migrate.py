@@ -12,6 +12,8 @@ from towpath.storage.schema import script as schema
 from towpath.storage.transport.borrowed import Fetcher
 from towpath.storage.transport.connection import Connection
 
+_Fetch = Callable[[str], Awaitable[str | bytes | None]]
+
 _MIGRATION_TIMEOUT = 600
 
 # Otherwise the statement of a process that was killed runs on, locks and all. Not every system can.
@@ -38,7 +40,8 @@ async def _installed(connection: Connection, name: str, timeout: float) -> _Inst
     return await _read(lambda sql: connection.fetch(sql.encode(), timeout=timeout), name)
 
 
-async def _read(fetch: Callable[[str], Awaitable[str | bytes | None]], name: str) -> _Installed:
+async def _read(fetch: _Fetch, name: str) -> _Installed:
+    await _refuse_distributed(fetch, name)
     if not await fetch(f"SELECT ({schema.version_table(name)})"):
         return _Installed()
     row = await fetch(
@@ -48,6 +51,27 @@ async def _read(fetch: Callable[[str], Awaitable[str | bytes | None]], name: str
     if installed.oldest_reader > schema.version():
         raise failures.too_new(name, installed.version, schema.version())
     return installed
+
+
+async def _refuse_distributed(fetch: _Fetch, name: str) -> None:
+    """Citus lists the tables that it manages, and from version 12 the schemas that it shards."""
+    if not await fetch("SELECT CAST(to_regclass('pg_catalog.pg_dist_partition') AS text)"):
+        return
+    ours = f"(SELECT oid FROM pg_namespace WHERE nspname = '{name}')"
+    signs = [
+        f"pg_dist_partition JOIN pg_class c ON c.oid = logicalrelid WHERE relnamespace = {ours}",
+        # With this setting, the schema would be sharded as soon as it was made.
+        f"current_setting('citus.enable_schema_based_sharding', true) s WHERE s = 'on'"
+        f" AND {ours} IS NULL",
+    ]
+    if await fetch("SELECT CAST(to_regclass('pg_catalog.pg_dist_schema') AS text)"):
+        signs.append(f"pg_dist_schema WHERE schemaid = {ours}")
+    if await fetch(f"SELECT ({' UNION '.join(f'SELECT true FROM {sign}' for sign in signs)})"):
+        raise SchemaError(
+            f'Citus distributes the schema "{name}" or a table in it, or would. towpath cannot '
+            "work there, because advisory locks, notifications and sequences are local to a node. "
+            "Keep its tables as ordinary ones, in a schema that is not distributed."
+        )
 
 
 async def refuse_newer(connection: Connection, name: str, timeout: float) -> None:
