@@ -1,10 +1,14 @@
 """An action does what it was offered for, and what a page says of it is true."""
 
 import contextlib
+from datetime import UTC, datetime
 
 import pytest
 
 from towpath import Fatal, NewJob, Ordering, Quota, Rate, Step
+from towpath.admin.jobs import Jobs
+from towpath.model.typed import rate as read_rate
+from towpath.model.words import rate as in_words
 from towpath.testing import drain
 
 from tests.dashboard.site import addresses, bury, click, form_of, notice, part, problem, words
@@ -246,3 +250,93 @@ async def test_every_change_that_a_list_offers_exists(queue, web, status):
     page = await web.get(f"/jobs?status={status}")
     for address in addresses(part(page, "section", "bulk"), "action"):
         assert (await web.post(address, follow_redirects=True)).status_code == 200, address
+
+
+def with_parts(queue, parts, **options):
+    @queue.register("order")
+    async def order(job):
+        await job.join("parts", parts, **options)
+
+
+@pytest.mark.parametrize("page", ["/jobs/{}", "/jobs?type=order"])
+async def test_a_cancel_asks_again_if_the_family_has_grown(queue, web, page):
+    with_parts(queue, [NewJob("part", queue="idle")] * 24)
+    id = (await queue.enqueue("order")).id
+    first, second = ("Cancel", f"Cancel job {id}")
+    if "?" in page:
+        first, second = "Cancel all that match", "Cancel 1 job"
+    question = await click(web, await web.get(page.format(id)), first)
+    await drain(queue, queues=["default"])
+    again = await click(web, question, second)
+    assert (await queue.stats()).cancelled == 0
+    await click(web, again, "Cancel 25 jobs")
+    assert (await queue.get_job(id)).status == "cancelled"
+
+
+async def test_cancelling_a_child_warns_of_the_join_that_waits_for_it(queue, web):
+    with_parts(queue, [NewJob("part", queue="idle")] * 4, fail_fast=True)
+    parent = await queue.enqueue("order")
+    await drain(queue, queues=["default"])
+    child = (await queue.get_jobs(type="part"))[0]
+    for id, warns in (child.id, True), (parent.id, False):
+        question = await click(web, await web.get(f"/jobs/{id}"), "Cancel")
+        assert ("The join of 1 other job will see a failure" in words(question)) is warns
+
+
+async def test_a_purge_says_what_it_cancels(queue):
+    with_parts(queue, [NewJob("part", queue="idle")] * 2)
+    order = await queue.enqueue("order")
+    await queue.enqueue("mail", after=order)
+    await drain(queue, queues=["default"])
+    jobs = Jobs(queue)
+    assert "That cancels 3 jobs" in (await jobs.rehearse("purge", order.id, family=False)).sentence
+    assert "3" in (await jobs.purge(order.id)).sentence.partition("is purged")[2]
+    await drain(queue, queues=["default"])
+    assert [job.status for job in await queue.get_jobs()] == ["cancelled"] * 3
+
+
+async def dead_family(queue):
+    with_parts(queue, [NewJob("part", max_attempts=1)] * 2)
+    queue.register("part", lambda job: int("x"))
+    added = await queue.enqueue("order")
+    await drain(queue, raise_errors=False)
+    return added.id
+
+
+async def test_save_and_replay_asks_if_other_jobs_would_come_back(queue, web):
+    id = await dead_family(queue)
+    question = await click(web, await web.get(f"/jobs/{id}/edit"), "Save and replay", priority="3")
+    assert ((await queue.get_job(id)).priority, (await queue.stats()).dlq) == (3, 3)
+    assert "Also replayed 2 jobs" in notice(await click(web, question, "Replay 3 jobs"))
+
+
+async def test_a_family_that_has_died_again_is_not_replayed_by_an_old_question(queue, web):
+    id = await dead_family(queue)
+    question = await click(web, await web.get(f"/jobs/{id}"), "Replay family")
+    await queue.replay(id)
+    await drain(queue, raise_errors=False)
+    assert "has died meanwhile" in notice(await click(web, question, "Replay 3 jobs"))
+    assert (await queue.stats()).dlq == 3
+
+
+async def test_run_now_does_not_skip_a_backoff_that_its_page_did_not_show(queue, web):
+    queue.register("flaky", lambda job: int("x"), retry=3600)
+    added = await queue.enqueue("flaky", delay=3600)
+    page = await web.get(f"/jobs/{added.id}")
+    await queue.run_now(added.id)
+    await drain(queue, raise_errors=False)
+    assert "has run meanwhile" in notice(await click(web, page, "Run now"))
+    assert await drain(queue) == []
+
+
+async def test_a_form_does_not_replace_a_colleagues_new_due_time(queue, web):
+    added = await queue.enqueue("mail", delay=3600)
+    form = await web.get(f"/jobs/{added.id}/edit")
+    await queue.update(added.id, run_at=datetime(2100, 1, 1, tzinfo=UTC))
+    assert "Someone else" in words(await click(web, form, "Save", run_at="now"))
+    assert (await queue.get_job(added.id)).due_at.year == 2100
+
+
+@pytest.mark.parametrize("per", [0.0015, 1.25, 90, 5000, 30 * 86400 + 1])
+def test_a_printed_rate_is_the_same_when_it_is_typed_back(per):
+    assert read_rate(in_words(Rate(5, per))).per == pytest.approx(per, rel=1e-12)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import os
 import socket
@@ -7,6 +8,7 @@ import threading
 import pytest
 
 from towpath import InvalidInput, NewJob, Ordering, Queue, Scheduler, TowpathError
+from towpath.worker import collector
 
 from tests.support import BACKENDS, PATIENCE, ended, outcomes, reaches, until, until_sync
 
@@ -142,6 +144,7 @@ async def test_a_hook_that_fails_keeps_the_worker_from_starting(queue):
 DIES = """
 import os, sys
 from towpath import Queue
+from towpath.worker import collector
 queue = Queue(sys.argv[1])
 queue.register("t", lambda job: os.kill(os.getpid(), 9))
 queue.sync.run_worker(lease_duration=1)
@@ -191,3 +194,12 @@ async def test_the_collector_has_room_for_the_runs_only_while_the_worker_runs(qu
         assert gc.get_threshold()[0] == own
     finally:
         gc.set_threshold(*before)
+
+
+def test_the_collector_is_as_before_once_two_overlapping_workers_have_stopped():
+    before = gc.get_threshold()
+    with contextlib.ExitStack() as second:
+        with collector.room_for(100):
+            second.enter_context(collector.room_for(200))
+        assert gc.get_threshold()[0] == 10_000
+    assert gc.get_threshold() == before

@@ -10,7 +10,7 @@ from typing import Any
 
 from towpath.admin import relatives
 from towpath.admin.actions import NOT_AS_SHOWN, Outcome
-from towpath.admin.reach import Reach, changed_among, reach_of
+from towpath.admin.reach import HasGrown, Reach, changed_among, reach_of
 from towpath.api.core import core_of
 from towpath.api.following import Follower
 from towpath.api.queue import Queue
@@ -27,6 +27,7 @@ __all__ = [
     "PAST",
     "TAKES",
     "HasChanged",
+    "HasGrown",
     "Jobs",
     "Reach",
     "Selection",
@@ -46,6 +47,7 @@ _IN_STATS = {"pending": "pending", "processing": "processing", "retrying": "fail
 class Shown:
     at: datetime | None
     status: str | None = None
+    others: int | None = None  # the related jobs that its confirmation counted
 
 
 class HasChanged(WrongStatus):
@@ -162,6 +164,7 @@ class Jobs:
 
     async def cancel(self, id: int, shown: Shown | None = None) -> Outcome:
         reached = await self.reach("cancel", [id])
+        reached.refuse_more_than(shown.others if shown else None)
         if shown and shown.status:
             if not await self._as_shown("cancel", id, shown):
                 raise HasChanged(await self.one(id))
@@ -176,12 +179,17 @@ class Jobs:
     async def _with_others(self, sentence: str, reached: Reach) -> str:
         return f"{sentence} {(await reached.result(self._core))[1]}".strip()
 
-    async def run_now(self, id: int) -> Outcome:
+    async def run_now(self, id: int, shown: Shown | None = None) -> Outcome:
+        if shown and shown.at:
+            runs = await self._queue.history(id)
+            if runs and runs[-1].started_at > shown.at:
+                raise WrongStatus(f"Job {id} has run meanwhile, {NOT_AS_SHOWN}")
         await self._queue.run_now(id)
         return Outcome(f"Job {id} is due now.")
 
     async def replay(self, id: int, shown: Shown | None = None) -> Outcome:
         reached, dead_end = await self.reach("replay", [id]), (await self.dead_ends([id])).get(id)
+        reached.refuse_more_than(shown.others if shown else None)
         if shown is None:
             await self._queue.replay(id)
         elif not await self._as_shown("replay", id, shown):
@@ -192,13 +200,14 @@ class Jobs:
         return Outcome(said, doubt=dead_end.sentence if dead_end else None)
 
     async def purge(self, id: int, shown: Shown | None = None) -> Outcome:
+        reached = await self.reach("purge", [id])
         if shown is None:
             await self._queue.purge(id)
         elif not await self._as_shown("purge", id, shown):
             if found := await self.briefly([id]):
                 raise HasChanged(found[0])
             return Outcome(f"Job {id} was purged already.")
-        return Outcome(f"Job {id} is purged.")
+        return Outcome(await self._with_others(f"Job {id} is purged.", reached))
 
     async def rerun(self, id: int, from_step: str | None) -> Outcome:
         added = await self._queue.rerun(id, from_step)
@@ -244,8 +253,12 @@ class Jobs:
             raise WrongStatus(f"No job of the family of job {id} can be {PAST[verb]}.")
         return reached
 
-    async def on_family(self, verb: Verb, id: int) -> Outcome:
+    async def on_family(self, verb: Verb, id: int, shown: Shown | None = None) -> Outcome:
         reached = await self.reach_family(verb, id)
+        if verb == "replay" and shown and shown.at:
+            died_since, _ = await changed_among(self._core, verb, reached.others, shown.at)
+            if died_since:
+                raise WrongStatus(f"Job {died_since[0]} has died meanwhile, {NOT_AS_SHOWN}")
         await self._core.call(waits.on_family("cancel" if verb == "cancel" else "replay", id))
         done, said = await reached.result(self._core)
         return Outcome(said, refused=not done and reached.is_whole)
@@ -297,9 +310,12 @@ class Jobs:
         selected: Selection,
         changes: dict[str, Any] | None = None,
         progress: Callable[[int], object] = lambda jobs: None,
+        others: int | None = None,
     ) -> Outcome:
+        """`others` is how many related jobs the confirmation counted."""
         stored = selection.stored_changes(changes) if selected.action == "update" else None
         reached = await self.reach(selected.action, selected.ids)
+        reached.refuse_more_than(others)
         tally = await selection.change(self._core, selected, stored, progress)
         left = {"refused": tally.refused, "reasons": tally.reasons} if tally.refused else {}
         said = await self._with_others(tally.sentences(), reached) if tally.done else None

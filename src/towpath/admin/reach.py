@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from towpath.errors import WrongStatus
 from towpath.model import words
 from towpath.storage.calls import reach, read
 from towpath.storage.calls.manage import Action as Verb
@@ -12,10 +13,15 @@ from towpath.storage.selection import PAST
 from towpath.storage.transport.handle import Handle
 
 _BATCH = 5000
-_KIN = {
-    "cancel": "that descend from {} or come after {}",
-    "replay": "that died of {}, or that {} died of",
-}
+_EFFECTS: dict[Verb, Verb] = {
+    "cancel": "cancel",
+    "purge": "cancel",
+    "replay": "replay",
+}  # on others
+
+
+class HasGrown(WrongStatus):
+    """A change would touch more jobs than its confirmation counted."""
 
 
 @dataclass
@@ -25,32 +31,50 @@ class Reach:
     named: int
     others: list[int] = field(default_factory=list)
     undone: int = 0
+    joining: int = 0
     is_whole: bool = True
 
     def question(self) -> str:
         """As in "Cancel 25 jobs"."""
-        jobs = words.counted(self.named + len(self.others), "job")
+        others = 0 if self.verb == "purge" else len(self.others)
+        jobs = words.counted(self.named + others, "job")
         return f"{self.verb.capitalize()} {'' if self.is_whole else 'at least '}{jobs}"
 
     def details(self) -> str:
-        said = []
-        if self.named and self.others:
-            said.append(
-                f"That is the {self.named:,} picked, and {len(self.others):,} more {self._kin()}."
-            )
+        said, others = [], len(self.others)
+        if others and self.verb == "purge":
+            said.append(f"That cancels {words.counted(others, 'job')} {self._kin(others)}.")
+        elif others and self.named:
+            more = f"{others:,} more {self._kin(others)}"
+            said.append(f"That is the {self.named:,} picked, and {more}.")
         if self.undone:
             said.append(f"The steps of {words.counted(self.undone, 'job')} will be undone.")
+        if self.joining:
+            said.append(
+                f"The join of {words.counted(self.joining, 'other job')} will see a failure. "
+                "That may send it to the DLQ, and cancel its other children."
+            )
         return " ".join(said)
 
-    def _kin(self) -> str:
+    def refuse_more_than(self, counted: int | None) -> None:
+        if counted is not None and len(self.others) > counted:
+            raise HasGrown(
+                f"Nothing was changed, since it would take more by now. {self.details()}"
+            )
+
+    def _kin(self, count: int) -> str:
         them, they = ("it", "it") if self.named == 1 else ("them", "they")
-        return _KIN[self.verb].format(them, them if self.verb == "cancel" else they)
+        if self.verb == "replay":
+            return f"that died of {them}, or that {they} died of"
+        s = "s" if count == 1 else ""
+        return f"that descend{s} from {them} or come{s} after {them}"
 
     async def result(self, handle: Handle) -> tuple[int, str]:
         """How many of the others have changed, and that in words."""
-        changed, is_spreading = await changed_among(handle, self.verb, self.others, self.as_of)
-        done, past = len(changed), PAST[self.verb]
-        said = [f"Also {past} {words.counted(done, 'job')} {self._kin()}."] if done else []
+        effect = _EFFECTS.get(self.verb, self.verb)
+        changed, is_spreading = await changed_among(handle, effect, self.others, self.as_of)
+        done, past = len(changed), PAST[effect]
+        said = [f"Also {past} {words.counted(done, 'job')} {self._kin(done)}."] if done else []
         if not self.named:
             said = [f"{past.capitalize()} {words.counted(done, 'job')} of that family."]
         if left := len(self.others) - done:
@@ -67,10 +91,11 @@ async def reach_of(
     """For a family, `ids` has its top, and all that would change count as the others."""
     found = Reach(verb, await handle.call(read.now()), 0 if family else len(ids))
     touched: set[int] = set()
-    for at in range(0, len(ids) if verb in _KIN else 0, _BATCH):
+    for at in range(0, len(ids) if verb in _EFFECTS else 0, _BATCH):
         reached = await handle.call(reach.reach(verb, list(ids[at : at + _BATCH]), family))
         touched.update(reached.ids)
         found.undone += reached.undone
+        found.joining = max(found.joining, reached.joining)
         found.is_whole &= reached.is_whole
     found.others = sorted(touched if family else touched.difference(ids))
     found.undone = min(found.undone, len(touched))  # batches may share relatives

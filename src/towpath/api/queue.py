@@ -103,7 +103,7 @@ class Queue(HasCore):
             and, if it takes a second argument, of the exception.
         retention: How long completed and cancelled jobs are kept. None keeps them for good.
         unhandled_timeout: How long a job may find no worker with its handler before the DLQ.
-        pool_size: The most connections for enqueueing and reading. A worker has up to four more.
+        pool_size: The most connections for enqueueing and reading. A worker has up to five more.
         database_timeout: The deadline for each call to the database.
         password: A function that is called for each new connection, for tokens that expire.
         imports: Modules that workers, schedulers and child processes import, and producers do not.

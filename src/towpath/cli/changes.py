@@ -208,7 +208,8 @@ def _change_matches(
             if not (sys.stdin and sys.stdin.isatty()):
                 raise click.ClickException(f"{would} To go ahead, add --yes.")
             click.confirm(f"{question}? {reached.details()}".strip(), abort=True, err=True)
-        output.outcome(as_json, _carry_out(op, selected, changes))
+        others = None if yes else len(reached.others)
+        output.outcome(as_json, _carry_out(op, selected, changes, others))
     if action == "update" and "dlq" not in selected.only["statuses"] and "status" not in only:
         output.say("Jobs in the DLQ are left out. For those, add --status dlq.", err=True)
     if action == "purge" and only:
@@ -226,10 +227,12 @@ def _preview(op: "Operator", selected: "Selection") -> None:
         output.say(f"and {more:,} older")
 
 
-def _carry_out(op: "Operator", selected: "Selection", changes: dict[str, Any] | None) -> Outcome:
+def _carry_out(
+    op: "Operator", selected: "Selection", changes: dict[str, Any] | None, others: int | None
+) -> Outcome:
     with _progress() as progress:
         bar = progress.add_task(selected.action.capitalize(), total=len(selected.ids))
-        work = op.jobs.change(selected, changes, lambda jobs: progress.advance(bar, jobs))
+        work = op.jobs.change(selected, changes, lambda jobs: progress.advance(bar, jobs), others)
         try:
             return op.run(work)
         except KeyboardInterrupt:

@@ -10,6 +10,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from towpath.admin import actions
+from towpath.admin.jobs import HasGrown
 from towpath.admin.operator import Operator
 from towpath.admin.views import VIEWS
 from towpath.api.queue import Queue
@@ -131,6 +132,8 @@ async def _show(view: Endpoint, visit: Visit) -> Response:
     except TimeoutError:
         late = f"No reply came within {patience} seconds."
         raise Refusal(503, "The database is not answering", late) from None
+    except HasGrown:
+        return visit.ask_again()
     except TowpathError as error:
         _, status, title = next(row for row in _FAILURES if isinstance(error, row[0]))
         raise Refusal(status, title, str(error)) from error

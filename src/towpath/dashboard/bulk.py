@@ -60,13 +60,15 @@ async def _confirm(
     assert selected.as_of
     reached = await visit.op.jobs.reach(selected.action, selected.ids)
     facts = {name.capitalize(): text for name, text in filters.exact_texts(visit).items()}
+    details, others = visit.counted(reached)
     return visit.confirm(
         reached.question(),
-        f"{reached.details()} {warning}".strip(),
+        f"{details} {warning}".strip(),
         danger=selected.action in ("cancel", "purge"),
         facts=facts or {"Queue": "all queues"},
         ids=_pack(selected.ids),
         form=form,
+        others=others,
         as_of=selected.as_of.isoformat(),
     )
 
@@ -84,7 +86,7 @@ async def change(visit: Visit) -> Response:
     changes = filters.changes(form, await visit.op.now()) if action == "update" else None
     # A script sends no ids, since it was shown nothing.
     ids = _unpack(form["ids"]) if "ids" in form else (await visit.op.jobs.select(action, only)).ids
-    outcome = await visit.op.jobs.change(replace(selected, ids=ids), changes)
+    outcome = await visit.op.jobs.change(replace(selected, ids=ids), changes, others=visit.others)
     done = cast(dict[str, int], outcome.value)["count"]
     return visit.done("refused" if outcome.refused else PAST[action], outcome.sentence, done)
 

@@ -50,7 +50,7 @@ async def update(visit: Visit) -> Response:
     form = await visit.form(LARGE_FORM)
     job = await visit.op.jobs.whole(visit.job_id)
     was = {name: visit.request.query_params.get(f"was_{name}") for name in _marks(job)}
-    fields = form.keys() & {*was, "run_at"}
+    fields = form.keys() & was.keys()
     typed = {name: form[name] for name in fields if _mark(name, form[name]) != was.get(name)}
     shown = Shown(visit.shown_at, visit.get("status"))
     try:
@@ -68,6 +68,11 @@ async def update(visit: Visit) -> Response:
         return await edit(visit, typed, error)
     if "replay" not in form:
         return visit.done("updated", said or f"Job {job.id} is as it was: no field was changed.")
+    if (await visit.op.jobs.reach("replay", [job.id])).others:
+        asked = {name: visit.get(name) for name in ("back", "status", "as_of")}
+        return visit.done(
+            "updated", said, to=visit.address(f"/confirm/jobs/{job.id}/replay", asked)
+        )
     try:
         replayed = await visit.op.jobs.replay(job.id, shown)
     except WrongStatus as error:
@@ -80,6 +85,7 @@ def _marks(job: JobInfo) -> dict[str, str]:
         "payload": _digest(job.payload),
         "priority": str(job.priority),
         "queue": job.queue.strip(),
+        "run_at": job.scheduled_for.isoformat(),
     }
 
 

@@ -22,7 +22,8 @@ def texts(visit: Visit) -> dict[str, str]:
 def exact_texts(visit: Visit, *others: str) -> dict[str, str]:
     """For a change, which an empty or misspelt field must not widen."""
     given = visit.request.query_params
-    checks.known_options(given, (*filters.FIELDS, "back", "as_of", "done", *others))
+    own = "back", "as_of", "done", "others", "grown"
+    checks.known_options(given, (*filters.FIELDS, *own, *others))
     return {name: given[name] for name in filters.FIELDS if name in given}
 
 

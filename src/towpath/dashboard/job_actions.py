@@ -28,20 +28,23 @@ async def ask_cancel(visit: Visit) -> Response:
 async def _ask(visit: Visit, verb: Verb, job: JobInfo, warning: str, **shown: object) -> Response:
     reached = await visit.op.jobs.reach(verb, [job.id])
     action = reached.question() if reached.others else f"{verb.capitalize()} job {job.id}"
-    warning = f"{reached.details()} {warning}".strip()
+    details, others = visit.counted(reached)
+    warning = f"{details} {warning}".strip()
     facts = {"Job": str(job.id), **_facts(job)}
-    return visit.confirm(action, warning, danger=verb == "cancel", facts=facts, **shown)
+    return visit.confirm(
+        action, warning, danger=verb == "cancel", facts=facts, others=others, **shown
+    )
 
 
 async def cancel(visit: Visit) -> Response:
     if not await visit.is_confirmed():
         return visit.ask_first()
-    shown = Shown(None, visit.get("status"))
+    shown = Shown(None, visit.get("status"), visit.others)
     return visit.report(await visit.op.jobs.cancel(visit.job_id, shown))
 
 
 async def run_now(visit: Visit) -> Response:
-    return visit.report(await visit.op.jobs.run_now(visit.job_id))
+    return visit.report(await visit.op.jobs.run_now(visit.job_id, _shown(visit)))
 
 
 async def ask_replay(visit: Visit) -> Response:
@@ -130,17 +133,23 @@ async def ask_family(visit: Visit) -> Response:
     reached = await visit.op.jobs.reach_family(verb, job.id)
     progress = (await visit.op.jobs.relatives(job.id)).progress
     facts = _facts(job) | ({"Family": progress.sentence()} if progress else {})
-    state = "unfinished" if verb == "cancel" else "in the DLQ"
-    warning = (
-        f"It takes job {job.id} and each descendant that is {state} by then. {reached.details()}"
+    state = "unfinished by then" if verb == "cancel" else "in the DLQ"
+    warning = f"It takes job {job.id} and each descendant that is {state}. {reached.details()}"
+    return visit.confirm(
+        reached.question(),
+        warning,
+        danger=verb == "cancel",
+        facts=facts,
+        as_of=reached.as_of.isoformat(),
     )
-    return visit.confirm(reached.question(), warning, danger=verb == "cancel", facts=facts)
 
 
 async def on_family(visit: Visit) -> Response:
     if not await visit.is_confirmed():
         return visit.ask_first()
-    return visit.report(await visit.op.jobs.on_family(_family_verb(visit), visit.job_id))
+    return visit.report(
+        await visit.op.jobs.on_family(_family_verb(visit), visit.job_id, _shown(visit))
+    )
 
 
 def _family_verb(visit: Visit) -> Verb:
@@ -149,7 +158,7 @@ def _family_verb(visit: Visit) -> Verb:
 
 def _shown(visit: Visit) -> Shown | None:
     """None for a script, which was shown no page."""
-    return Shown(visit.shown_at, visit.get("status")) if visit.shown_at else None
+    return Shown(visit.shown_at, visit.get("status"), visit.others) if visit.shown_at else None
 
 
 def _facts(job: JobInfo) -> dict[str, str]:

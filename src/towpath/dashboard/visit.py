@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from towpath.admin import cells, states, tables, views
 from towpath.admin.actions import Outcome
+from towpath.admin.jobs import Reach
 from towpath.admin.operator import Operator
 from towpath.dashboard import formats
 from towpath.model import checks, typed
@@ -100,6 +101,11 @@ class Visit:
         with contextlib.suppress(ValueError):
             return typed.instant(text)
         return checks.refuse("as_of", "a time with its zone", text)
+
+    @property
+    def others(self) -> int | None:
+        """How many related jobs the page that asked for this change counted."""
+        return formats.whole_number(self.get("others") or "")
 
     @property
     def job_id(self) -> int:
@@ -218,6 +224,20 @@ class Visit:
     def ask_first(self, /, **changes: object) -> Response:
         """Leads to the page that confirms this change."""
         return RedirectResponse(self.url("/confirm" + self.here(**changes)), 303)
+
+    def ask_again(self) -> Response:
+        """After a change was refused because it would take more jobs than were counted."""
+        return self.ask_first(others=None, grown="yes")
+
+    def counted(self, reached: Reach) -> tuple[str, int | None]:
+        """The details for a confirmation, and the count that its change may not pass.
+
+        A second one has no such count, or a family that keeps growing could not be stopped.
+        """
+        if self.get("grown"):
+            grown = "Nothing was changed, since there are more related jobs by now."
+            return f"{grown} {reached.details()} It also takes any that are added next.", None
+        return reached.details(), len(reached.others)
 
     async def is_confirmed(self) -> bool:
         return (await self.form(LARGE_FORM)).get("confirmed") == "yes"

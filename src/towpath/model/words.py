@@ -25,8 +25,12 @@ def duration(seconds: float, *, rough: bool = False) -> str:
         count = round(left / size)
         return counted(count, "day") if unit == "d" else f"{count} {unit}"
     first = next(place for place, (_, size) in enumerate(_UNITS) if left >= size)
+    return _in_units(left, _UNITS[first : first + 2])
+
+
+def _in_units(left: int, units: tuple[tuple[str, int], ...]) -> str:
     parts = []
-    for unit, size in _UNITS[first : first + 2]:
+    for unit, size in units:
         count, left = divmod(left, size)
         if count:
             parts.append(f"{count:,} {unit}")
@@ -38,7 +42,12 @@ def span(seconds: float) -> str:
 
 
 def rate(value: "Rate") -> str:
-    window = duration(checks.seconds(value.per))
+    """Exactly, so that it can be typed back."""
+    seconds = checks.seconds(value.per)
+    if seconds < 1:
+        window = f"{seconds * 1000:.12g} ms"
+    else:
+        window = f"{seconds:.12g} s" if seconds % 1 else _in_units(int(seconds), _UNITS)
     units = {"1 s": "second", "1 min": "minute", "1 h": "hour", "1 d": "day"}
     return f"{value.limit:,} per {units.get(window, window)}"
 

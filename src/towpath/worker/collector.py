@@ -7,20 +7,38 @@ again though none of them is garbage. With 2,000 slots, that took half of the wo
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 _OBJECTS_A_RUN = 50
 _MOST_OBJECTS = 200_000  # so that garbage in cycles cannot pile up without limit
 
 
+_lock = threading.Lock()
+_wishes = [0]  # the program's own threshold, and then one for each running worker
+
+
 @contextlib.contextmanager
 def room_for(slots: int) -> Iterator[None]:
     """A threshold that the program has set higher, or to zero, is left alone."""
-    before, wanted = gc.get_threshold()[0], min(slots * _OBJECTS_A_RUN, _MOST_OBJECTS)
-    if 0 < before < wanted:
-        gc.set_threshold(wanted)
+    wanted = min(slots * _OBJECTS_A_RUN, _MOST_OBJECTS)
+    with _changing() as wishes:
+        wishes.append(wanted)
     try:
         yield
     finally:
-        if gc.get_threshold()[0] == wanted:
-            gc.set_threshold(before)
+        with _changing() as wishes:
+            del wishes[wishes.index(wanted, 1)]
+
+
+@contextlib.contextmanager
+def _changing() -> Iterator[list[int]]:
+    with _lock:
+        if (now := gc.get_threshold()[0]) != _granted():  # the program has set another
+            _wishes[:1] = [now]
+        yield _wishes
+        gc.set_threshold(_granted())
+
+
+def _granted() -> int:
+    return max(_wishes) if _wishes[0] else 0

@@ -14,6 +14,7 @@ class Reached(Struct):
     ids: list[int]
     is_whole: bool
     undone: int  # of those, the ones that have steps to undo
+    joining: int  # other jobs, that wait for one of those in a join
 
 
 class Changed(Struct):

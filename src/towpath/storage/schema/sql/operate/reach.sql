@@ -1,6 +1,6 @@
 -- What an operator is told about a change: what it would touch, what it has touched, and why not to make it.
 
--- The jobs that cancelling or replaying these would change, as waits/sweeps.sql does it, among the nearest _most.
+-- The jobs that cancelling, purging or replaying these would change, as waits/sweeps.sql does it, among the nearest _most.
 -- With _family, the jobs' descendants are given too. A child that another job shares is listed, though a cancel
 -- will spare it.
 CREATE OR REPLACE FUNCTION _reach(_action text, _ids bigint[], _family boolean, _most int) RETURNS json
@@ -9,7 +9,10 @@ DECLARE
     _found bigint[];
     _is_whole boolean := true;
 BEGIN
-    IF _action = 'cancel' THEN
+    IF _action = 'purge' THEN  -- it cancels those that have not ended
+        _ids := ARRAY(SELECT id FROM unnest(_ids) AS given (id) WHERE (SELECT true FROM ended WHERE id = given.id) IS NULL);
+    END IF;
+    IF _action <> 'replay' THEN
         _found := ARRAY(
             WITH RECURSIVE reached (id) AS (
                 SELECT unnest(_ids)
@@ -51,7 +54,12 @@ BEGIN
     END IF;
     RETURN json_build_object('ids', _ids, 'is_whole', _is_whole AND cardinality(_found) < _most, 'undone', (
         SELECT count(*) FROM unnest(_ids) AS id WHERE _action = 'cancel'
-        AND (SELECT true FROM journal WHERE job_id = id AND undo -> 'options' IS NOT NULL LIMIT 1)));
+        AND (SELECT true FROM journal WHERE job_id = id AND undo -> 'options' IS NOT NULL LIMIT 1)), 'joining', (
+        SELECT count(*) FROM (
+            SELECT waiter_id FROM unnest(_ids) AS id, LATERAL (
+                SELECT waiter_id FROM edge WHERE job_id = id AND outcome = 'open' AND name <> '' OFFSET 0) joined
+            WHERE _action <> 'replay' EXCEPT SELECT unnest(_ids)
+        ) waiters WHERE (SELECT true FROM ended WHERE id = waiter_id) IS NULL));
 END $$;
 CALL _entry_point('reach_v1');
 
