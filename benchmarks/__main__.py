@@ -19,6 +19,7 @@ from benchmarks.systems import CACHE, ROOT, SYSTEMS, System
 from benchmarks.trial import Bench
 from towpath.embedded import throwaway
 
+_GROUPS = {**GROUPS, "page": [SCENARIOS[name] for name in page.SHOWN]}
 _POSITIVE = click.FloatRange(0, 10_000, min_open=True)
 _LISTING = "\b\n" + "\n".join(
     f"{group}:\n" + "\n".join(f"  {each.name:18}{each.run.__doc__}" for each in scenarios)
@@ -28,7 +29,7 @@ _LISTING = "\b\n" + "\n".join(
 
 @click.command(epilog=_LISTING, context_settings={"show_default": True, "max_content_width": 100})
 @click.argument(
-    "names", nargs=-1, type=click.Choice([*GROUPS, *SCENARIOS]), metavar="[SCENARIO]..."
+    "names", nargs=-1, type=click.Choice([*_GROUPS, *SCENARIOS]), metavar="[SCENARIO]..."
 )
 @click.option(
     "-s",
@@ -65,6 +66,8 @@ def main(
 ) -> None:
     """Runs scenarios, or groups of them, on a PostgreSQL of its own. The default is `comparison`.
 
+    The group `page` has all that docs/performance.md shows.
+
     Exits with 1 if a system gave no figure. A missed target is only reported.
     """
     try:
@@ -88,7 +91,7 @@ def main(
     scenarios = {
         scenario.name: scenario
         for name in names or ["comparison"]
-        for scenario in GROUPS.get(name) or [SCENARIOS[name]]
+        for scenario in _GROUPS.get(name) or [SCENARIOS[name]]
     }
     wanted = [system for system in SYSTEMS.values() if not chosen or system.name in chosen]
     if not any(scenario.takes(system) for scenario in scenarios.values() for system in wanted):

@@ -1,43 +1,80 @@
-"""Rewrites the marked parts of docs/performance.md, and its chart, from saved results."""
+"""Rewrites the table of docs/performance.md, and its chart, from saved results."""
 
 import re
 from pathlib import Path
+from statistics import median
 
 from benchmarks import chart, tables
-from benchmarks.results import Results
-from benchmarks.scenarios import GROUPS
-from benchmarks.systems import SYSTEMS
+from benchmarks.results import Result, Results
+from benchmarks.scenarios import SCENARIOS
+from benchmarks.systems import SYSTEMS, TOWPATH
 
 _CHART = "images/performance.svg"
+_START, _END = "<!-- table -->", "<!-- end table -->"
+
+# The figures that the page shows, by scenario. `--report` prints the others.
+SHOWN = {
+    "drain": ["drain", "bulk"],
+    "one-slot": ["one_slot"],
+    "enqueue": ["single", "concurrent"],
+    "latency": ["latency_p50", "latency_p99", "lane_latency_p50"],
+    "lanes": ["lanes"],
+    "flood": ["flood"],
+    "snapshot": ["snapshot_rate"],
+    "unrelated": ["unrelated"],
+    "fan-in": ["fan_in"],
+    "chain": ["chain"],
+    "steps": ["steps"],
+    "handlers": ["plain", "one_lane"],
+    "grants": ["grants"],
+    "open-producer": ["open_plain_rate"],
+    "failures": ["fail_share"],
+    "following": ["lag_p50"],
+    "backlog": ["small_cost", "large_cost", "large_memory"],
+    "many-lanes": ["few_lanes_cost", "many_lanes_cost"],
+    "cost": ["batched_disk", "batched_wal", "singly_disk", "singly_wal"],
+}
 
 
 def publish(results: Results, page: Path) -> None:
-    """A group that has no results stays as it is."""
-    parts = {}
-    for group, scenarios in GROUPS.items():
-        if found := {each.name: results[each.name] for each in scenarios if each.name in results}:
-            parts[group] = f"{_markdown(tables.build(scenarios, found))}\n\n{_machine(found)}"
-    if has_chart := "comparison" in parts:
-        parts["chart"] = f"![The table below, as bars]({_CHART})"
-    text = page.read_text()
-    for name, body in parts.items():
-        start, end = f"<!-- {name} -->", f"<!-- end {name} -->"
-        found = re.search(f"{start}(.*?){end}", text, re.DOTALL)
-        if not found:
-            raise ValueError(f"{page} has lost its marks. Put back {start} and {end}.")
-        text = f"{text[: found.start(1)]}\n\n{body}\n\n{text[found.end(1) :]}"
-    if has_chart:
-        (page.parent / _CHART).parent.mkdir(exist_ok=True)
-        (page.parent / _CHART).write_text(chart.draw(results))
-    page.write_text(text)
+    if missing := [name for name in SHOWN if not _is_whole(results.get(name, {}))]:
+        raise ValueError(f"Run these at full size first, with no failure: {' '.join(missing)}")
+    before, *rest = re.split(f"{_START}.*{_END}", page.read_text(), flags=re.DOTALL)
+    if not rest:
+        raise ValueError(f"{page} has lost its marks. Put back {_START} and {_END}.")
+    rows = ["| What was measured | towpath | Best peer | Other peers |", "|---|--:|---|---|"]
+    for name, shown in SHOWN.items():
+        labels = {figure.name: figure.label for figure in SCENARIOS[name].figures}
+        rows += [_row(labels[figure], figure, results[name]) for figure in shown]
+    machine = _machine({name: results[name] for name in SHOWN})
+    page.write_text("\n".join([before + _START, "", *rows, "", machine, "", _END + rest[0]]))
+    (page.parent / _CHART).parent.mkdir(exist_ok=True)
+    (page.parent / _CHART).write_text(chart.draw(results))
 
 
-def _markdown(table: tables.Table) -> str:
-    """Without the last column: our targets are nothing to someone who is choosing a queue."""
-    rule = ["---", *["--:"] * (len(table.header) - 1)]
-    lines = [f"| {' | '.join(row[:-1])} |" for row in (table.header, rule, *table.rows)]
-    notes = [f"- [{place}] {note}" for place, note in enumerate(table.notes, 1)]
-    return "\n".join([*lines, "", *notes]).strip()
+def _is_whole(found: dict[str, Result]) -> bool:
+    return TOWPATH.name in found and all(
+        each.scale == 1 and not each.failure for each in found.values()
+    )
+
+
+def _row(label: str, figure: str, found: dict[str, Result]) -> str:
+    """The winner is in bold, and a peer that was cut short has a dagger."""
+    samples = {name: each.figures[figure] for name, each in found.items() if figure in each.figures}
+    ranked = sorted(samples, key=lambda name: median(samples[name]), reverse=label.endswith("/s"))
+    peers = [name for name in ranked if name != TOWPATH.name]
+
+    def cell(name: str, *, with_range: bool) -> str:
+        values = samples[name]
+        text = tables.spread(values) if with_range else tables.number(median(values))
+        if name != TOWPATH.name:
+            text = f"{SYSTEMS[name].title} {text}{'†' if figure in found[name].notes else ''}"
+        return f"**{text}**" if peers and name == ranked[0] else text
+
+    ours = cell(TOWPATH.name, with_range=True)
+    best = cell(peers[0], with_range=True) if peers else ""
+    others = "; ".join(cell(name, with_range=False) for name in peers[1:])
+    return f"| {label} | {ours} | {best} | {others} |"
 
 
 def _machine(results: Results) -> str:

@@ -62,36 +62,40 @@ COMPARISON = [
         [
             Figure(
                 "drain",
-                "Drain 50,000, jobs/s",
+                "Run 50,000 waiting jobs, 500 at once, jobs/s",
                 at_least(1.3, "graphile"),
                 at_least(2.5, "pgqueuer"),
                 at_least(15_000),
             ),
-            Figure("bulk", "Bulk enqueue, jobs/s", at_least(2, "best")),
+            Figure("bulk", "Enqueue in batches of 1,000, jobs/s", at_least(2, "best")),
         ],
         peers="all",
     ),
     Scenario(
         comparison.one_slot,
-        [Figure("one_slot", "Drain 2,000 with one slot, jobs/s", at_least(0.8, "graphile"))],
+        [Figure("one_slot", "Run waiting jobs one at a time, jobs/s", at_least(0.8, "graphile"))],
         peers=("graphile", "procrastinate"),
     ),
     Scenario(
         comparison.enqueue,
         [
-            Figure("single", "One enqueue at a time, jobs/s", at_least(1.1, "best")),
-            Figure("single_sync", "The same through `.sync`, jobs/s"),
-            Figure("concurrent", "64 concurrent callers, jobs/s", at_least(5, "best")),
+            Figure("single", "Enqueue one job at a time, jobs/s", at_least(1.1, "best")),
+            Figure("single_sync", "Enqueue one job at a time through `.sync`, jobs/s"),
+            Figure("concurrent", "Enqueue from 64 callers at once, jobs/s", at_least(5, "best")),
         ],
         peers="all",
     ),
     Scenario(
         comparison.latency,
         [
-            Figure("latency_p50", "Enqueue to start, p50 ms", _BEST),
-            Figure("latency_p99", "Enqueue to start, p99 ms", _BEST),
-            Figure("lane_latency_p50", "Enqueue to start in a lane, p50 ms", _BEST, keyed=True),
-            Figure("lane_latency_p99", "Enqueue to start in a lane, p99 ms", _BEST, keyed=True),
+            Figure("latency_p50", "From enqueue to start, median ms", _BEST),
+            Figure("latency_p99", "From enqueue to start, p99 ms", _BEST),
+            Figure(
+                "lane_latency_p50", "From enqueue to start in a lane, median ms", _BEST, keyed=True
+            ),
+            Figure(
+                "lane_latency_p99", "From enqueue to start in a lane, p99 ms", _BEST, keyed=True
+            ),
         ],
         peers="all",
     ),
@@ -100,7 +104,7 @@ COMPARISON = [
         [
             Figure(
                 "lanes",
-                "20,000 over 1,000 serial keys, jobs/s",
+                "Run jobs in order within each of 1,000 keys, jobs/s",
                 at_least(40, "best"),
                 at_least(5000),
                 keyed=True,
@@ -111,9 +115,15 @@ COMPARISON = [
     Scenario(
         comparison.flood,
         [
-            Figure("flood", "2,000 behind 100,000 on one key, jobs/s", keyed=True),
-            Figure("flood_seconds", "2,000 behind 100,000 on one key, s", at_most(1)),
-            Figure("flood_ratio", "That time over the time with no flood", at_most(2)),
+            Figure("flood", "Run other keys' jobs while one key has 100,000, jobs/s", keyed=True),
+            Figure(
+                "flood_seconds",
+                "Run 2,000 jobs of other keys while one key has 100,000, s",
+                at_most(1),
+            ),
+            Figure(
+                "flood_ratio", "Time beside the flooded key, as a multiple of the usual", at_most(2)
+            ),
         ],
         peers="keyed",
         once="peers",
@@ -132,7 +142,7 @@ SNAPSHOTS = [
     Scenario(
         comparison.snapshot,
         [
-            Figure("snapshot_rate", "200,000 under a held snapshot, jobs/s"),
+            Figure("snapshot_rate", "Run 200,000 jobs while an old snapshot blocks vacuum, jobs/s"),
             Figure("snapshot", "Held snapshot: rate of last fifth over first", at_least(0.85)),
         ],
         peers="all",
@@ -175,9 +185,9 @@ GROWTH = [
     Scenario(
         growth.backlog,
         [
-            *_stage("small", "10,000 waiting", compared=False),
+            *_stage("small", "With 10,000 jobs waiting", compared=False),
             *_stage("scheduled", "1 million scheduled as well"),
-            *_stage("large", "5 million waiting as well"),
+            *_stage("large", "With 5 million waiting and 1 million scheduled"),
             Figure("memory_ratio", "Worker's memory at 5 million over 10,000", at_most(1.1)),
         ],
         once="all",
@@ -185,8 +195,8 @@ GROWTH = [
     Scenario(
         growth.many_lanes,
         [
-            *_stage("few_lanes", "10,000 lanes", compared=False),
-            *_stage("many_lanes", "1 million lanes"),
+            *_stage("few_lanes", "With 10,000 lanes", compared=False),
+            *_stage("many_lanes", "With 1 million lanes"),
             *_stage("new_lanes", "1 million lanes that no worker has seen yet"),
         ],
         once="all",
@@ -198,17 +208,19 @@ GROWTH = [
     Scenario(
         growth.open_producer,
         [
-            Figure("open_plain_rate", "Beside an open producer transaction: jobs/s"),
-            Figure("open_plain_ratio", "That over the usual rate"),
+            Figure(
+                "open_plain_rate", "Run jobs beside an enqueue whose transaction stays open, jobs/s"
+            ),
+            Figure("open_plain_ratio", "Rate beside an open transaction, as a share of the usual"),
             Figure("open_lanes_rate", "Beside one, over 1,000 lanes: jobs/s"),
-            Figure("open_lanes_ratio", "That over the usual rate in lanes"),
+            Figure("open_lanes_ratio", "Rate in lanes beside one, as a share of the usual"),
         ],
     ),
     Scenario(
         growth.single_flood,
         [
             Figure("single_flood_seconds", "2,000 behind 100,000 single enqueues on one key, s"),
-            Figure("single_flood_ratio", "That time over the time with no flood"),
+            Figure("single_flood_ratio", "Time beside that flood, as a multiple of the usual"),
         ],
         once="all",
     ),
@@ -217,7 +229,7 @@ GROWTH = [
         [
             Figure("fleet_1", "One process of 100 slots on 1,000 lanes, jobs/s"),
             Figure("fleet_8", "Eight such processes, jobs/s"),
-            Figure("fleet_ratio", "Eight over one", at_least(1)),
+            Figure("fleet_ratio", "Rate of eight processes, as a multiple of one's", at_least(1)),
             Figure("deadlocks", "Deadlocks among the eight, in all repeats", at_most(0)),
         ],
     ),
@@ -232,17 +244,21 @@ GROWTH = [
     Scenario(
         growth.handlers,
         [
-            Figure("plain", "Plain `def` handler, 100 slots, jobs/s", at_least(12_900)),
+            Figure(
+                "plain",
+                "Run jobs with a plain `def` handler, 100 at once, jobs/s",
+                at_least(12_900),
+            ),
             Figure("default_plain", "Default settings (one slot), plain `def`, jobs/s"),
-            Figure("one_lane", "One serial lane, jobs/s"),
+            Figure("one_lane", "Run the jobs of a single key in order, jobs/s"),
         ],
     ),
     Scenario(
         growth.cost,
         [
-            *_costs("batched", "Bulk enqueue, 500 slots"),
+            *_costs("batched", "Enqueued and run in batches"),
             *_costs("laned", "The same over 1,000 lanes"),
-            *_costs("singly", "Single enqueues, one slot"),
+            *_costs("singly", "Enqueued and run one at a time"),
             Figure("idle_connections", "Idle worker: connections"),
             Figure("idle_trips", "Idle worker: round trips a second"),
             Figure("idle_busy", "Idle worker: ms of the database's time a second"),
@@ -284,15 +300,28 @@ def _width(name: str, label: str) -> list[Figure]:
 
 
 FLOWS = [
-    Scenario(flows.unrelated, [Figure("unrelated", "Unrelated jobs, enqueued and run, jobs/s")]),
+    Scenario(
+        flows.unrelated, [Figure("unrelated", "Enqueue and run 10,000 jobs in one process, jobs/s")]
+    ),
     Scenario(
         flows.fan_in,
         [
             Figure("fan_in", "A parent sums 10,000 children, children/s", at_least(25, "best")),
-            Figure("fan_in_share", "That over the rate of unrelated jobs", at_least(0.5)),
+            Figure(
+                "fan_in_share",
+                "Children's rate, as a share of that of unrelated jobs",
+                at_least(0.5),
+            ),
         ],
     ),
-    Scenario(flows.chain, [Figure("chain", "Chains of 100 jobs, links/s", at_least(1, "best"))]),
+    Scenario(
+        flows.chain,
+        [
+            Figure(
+                "chain", "A chain in which each job waits for the last, jobs/s", at_least(1, "best")
+            )
+        ],
+    ),
     Scenario(
         flows.steps,
         [
@@ -323,7 +352,9 @@ WAITING = [
         [
             Figure("alone_cost", "Drain 20,000: µs a job"),
             Figure("beside_cost", "The same beside 100,000 that wait for an event: µs a job"),
-            Figure("cost_ratio", "That time over the time without them", at_most(1.1)),
+            Figure(
+                "cost_ratio", "Time beside waiting jobs, as a multiple of the usual", at_most(1.1)
+            ),
             Figure("buffers_ratio", "The same for buffers, enqueues included", at_most(1.1)),
         ],
         once="all",
@@ -344,9 +375,11 @@ QUOTAS = [
     Scenario(
         quotas.grants,
         [
-            Figure("grants", "Jobs that each spend one quota, grants/s", at_least(3000)),
+            Figure("grants", "Jobs that each spend from one quota, jobs/s", at_least(3000)),
             Figure(
-                "full_ratio", "Their cost with a million in its window, over that", at_most(1.5)
+                "full_ratio",
+                "Their cost with a million grants in the window, as a multiple",
+                at_most(1.5),
             ),
         ],
     ),
@@ -364,7 +397,11 @@ FOLLOWING = [
     Scenario(
         following.following,
         [
-            Figure("lag_p50", "200 jobs that emit 50 a second: lag, p50 ms", at_most(100)),
+            Figure(
+                "lag_p50",
+                "Lag behind 200 jobs that each emit 50 values a second, median ms",
+                at_most(100),
+            ),
             Figure("lag_p99", "The same, p99 ms"),
         ],
     ),
@@ -382,7 +419,9 @@ EVERYDAY = [
         transactions.transactions,
         [
             Figure("transactions", "32 transactions at once, 5 ms a flush, jobs/s"),
-            Figure("silent_share", "That over the rate with no NOTIFY", at_least(0.9)),
+            Figure(
+                "silent_share", "Their rate, as a share of the rate with no NOTIFY", at_least(0.9)
+            ),
             Figure("pickup_p50", "At 300 a second, enqueue to start, p50 ms"),
             Figure("pickup_p99", "At 300 a second, enqueue to start, p99 ms"),
         ],
@@ -391,13 +430,19 @@ EVERYDAY = [
         everyday.dedup,
         [
             Figure("dedup", "64 callers with dedup keys, jobs/s"),
-            Figure("dedup_share", "That over the rate with none", at_least(0.5)),
+            Figure(
+                "dedup_share",
+                "Rate with dedup keys, as a share of the rate with none",
+                at_least(0.5),
+            ),
         ],
     ),
     Scenario(
         everyday.failures,
         [
-            Figure("fail_share", "Jobs that all fail: share of the usual rate", at_least(0.5)),
+            Figure(
+                "fail_share", "Rate of jobs that fail, as a share of the usual rate", at_least(0.5)
+            ),
             Figure("defer_share", "Jobs that all defer: share of the usual rate", at_least(0.75)),
         ],
         once="all",

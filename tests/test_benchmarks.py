@@ -121,14 +121,27 @@ def test_a_peer_that_cannot_be_installed_is_reported(tmp_path, monkeypatch):
         systems.install(systems.GRAPHILE)
 
 
-def test_publishing_rewrites_the_tables_and_the_chart_and_keeps_the_prose(tmp_path):
+def all_that_the_page_shows(**towpaths):
+    return {
+        name: {"towpath": result(**{figure: [1] for figure in figures} | towpaths)}
+        for name, figures in page.SHOWN.items()
+    }
+
+
+def test_publishing_rewrites_the_table_and_the_chart_and_keeps_the_prose(tmp_path):
     copy = tmp_path / "performance.md"
     shutil.copy(ROOT / "docs/performance.md", copy)
     prose = copy.read_text().partition("## Method")[2]
+    with pytest.raises(ValueError, match="first, with no failure: one-slot"):
+        page.publish({"drain": {"towpath": result(drain=[1])}}, copy)
     for rate in (123_000, 456_000):
-        page.publish({"drain": {"towpath": result(drain=[rate])}}, copy)
+        found = all_that_the_page_shows(drain=[rate])
+        found["drain"] |= {"awa": result(drain=[7]), "graphile": result(drain=[900_000])}
+        found["latency"]["graphile"] = result(latency_p50=[2])
+        page.publish(found, copy)
     text = copy.read_text()
-    assert "| 456,000 |" in text
+    assert "| 456,000 | **Graphile Worker 900,000** | awa 7.00 |" in text
+    assert "median ms | **1.00** | Graphile Worker 2.00 |" in text
     assert "123,000" not in text
     assert prose
     assert text.endswith(prose)
