@@ -1,3 +1,4 @@
+# Material's successor, Zensical 0.1, runs no hooks, so it leaves links to the repository's files dead.
 site_name: towpath
 strict: true
 use_directory_urls: false # so that site/index.html opens with no server
@@ -46,6 +47,7 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
+  - glossary.md
   - Guides:
       - guides/jobs.md
       - guides/handlers.md
@@ -55,6 +57,7 @@ nav:
       - guides/waiting.md
       - guides/long-work.md
       - guides/quotas.md
+      - guides/tenants.md
       - guides/following.md
       - guides/repairing.md
       - guides/scheduling.md
@@ -65,6 +68,8 @@ nav:
       - guides/database.md
       - guides/hosted.md
       - guides/deployment.md
+      - guides/scaling.md
+      - guides/leaving-celery.md
       - guides/dashboard.md
       - guides/observability.md
       - guides/stuck.md
@@ -81,7 +86,15 @@ nav:
       - reference/api.md
       - reference/signatures.md
       - reference/options.md
+      - reference/jobs.md
+      - reference/workers.md
       - reference/waiting.md
       - reference/limits.md
+      - reference/repair.md
+      - reference/database.md
+      - reference/testing.md
+      - reference/django.md
+      - reference/metrics.md
+      - reference/dashboard.md
       - reference/cli.md
       - reference/sql.md
