@@ -367,3 +367,13 @@ def test_each_project_has_its_own_default_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TOWPATH_DATA_DIR", "")
     with pytest.raises(ConfigurationError, match="empty"):
         directory_of(Path.cwd())
+
+
+def test_it_starts_from_a_python_that_a_relative_path_has_found():
+    python = Path(sys.executable)
+    path = os.pathsep.join([f"{python.parents[1].name}/{python.parent.name}", os.environ["PATH"]])
+    program = f"{IMPORTS}\nwith throwaway() as url: print(url)"
+    said = subprocess.check_output(
+        [python.name, "-c", program], cwd=python.parents[2], env=os.environ | {"PATH": path}
+    )
+    assert said.startswith(b"postgresql://")

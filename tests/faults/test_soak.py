@@ -71,8 +71,8 @@ UNFENCE = r"""
 DO $$
 DECLARE
     _sound text := pg_get_functiondef('towpath._complete_runs'::regproc);
-    _broken text := regexp_replace(
-        _sound, 'held\.token = done\.token|held\.worker_id = _worker', 'true', 'g');
+    _broken text := replace(
+        _sound, 'held.token = run.token AND held.worker_id = _worker', 'true');
 BEGIN
     ASSERT _broken <> _sound, '_complete_runs has changed: bring this mutation up to date';
     SET LOCAL search_path = towpath;

@@ -144,8 +144,9 @@ class EmbeddedServer:
                 path.replace(f"{path}.old")
             with open(path, "a+b", opener=_open_private) as log:
                 offset = log.tell()
+                python = os.path.abspath(sys.executable)  # relative, if its entry in PATH is
                 done = subprocess.run(
-                    [sys.executable, "-I", "-S", keeper.__file__, str(lock.fileno())],
+                    [python, "-I", "-S", keeper.__file__, str(lock.fileno())],
                     input=json.dumps(orders).encode(),
                     stdout=subprocess.PIPE,
                     stderr=log,
