@@ -68,7 +68,7 @@ async def update(visit: Visit) -> Response:
         return await edit(visit, typed, error)
     if "replay" not in form:
         return visit.done("updated", said or f"Job {job.id} is as it was: no field was changed.")
-    if (await visit.op.jobs.reach("replay", [job.id])).others:
+    if visit.shown_at and (await visit.op.jobs.reach("replay", [job.id])).others:
         asked = {name: visit.get(name) for name in ("back", "status", "as_of")}
         return visit.done(
             "updated", said, to=visit.address(f"/confirm/jobs/{job.id}/replay", asked)

@@ -235,7 +235,7 @@ class Visit:
         A second one has no such count, or a family that keeps growing could not be stopped.
         """
         if self.get("grown"):
-            grown = "Nothing was changed, since there are more related jobs by now."
+            grown = "This asks again, because there were more related jobs than first counted."
             return f"{grown} {reached.details()} It also takes any that are added next.", None
         return reached.details(), len(reached.others)
 
