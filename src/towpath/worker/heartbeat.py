@@ -57,13 +57,13 @@ class Heartbeat:
                     continue
                 self._hurried, last = False, monotonic()
                 try:
-                    await self._beat(last)
+                    is_accepted = await self._beat(last)
                 except Exception as error:
                     self._hurried, self.is_renewing = True, False
                     await asyncio.sleep(min(self._outage.failed(NAME, error), self._pace() / 2))
                 else:
                     self._outage.succeeded(NAME)
-                    if not self.is_renewing:
+                    if is_accepted and not self.is_renewing:
                         self.is_renewing = True
                         self._context.wake.set()
 
@@ -108,7 +108,7 @@ class Heartbeat:
     def _renewal_due(self, run: Run) -> float:
         return run.renewed_at + self._interval(run)
 
-    async def _beat(self, sent_at: float) -> None:
+    async def _beat(self, sent_at: float) -> bool:
         runs = list(self._context.held)
         quarantined = {run for run in runs if run.quarantined}
         self._beats += 1
@@ -122,8 +122,9 @@ class Heartbeat:
         timeout = min(max(self._pace(), 2), 5)
         reply = await self._database.execute(beat, self._pool, timeout)
         if reply is None:
+            self.is_renewing = False  # a job claimed under this id might never be renewed
             await self._register_again(timeout)
-            return
+            return False
         self._was_unknown = False
         self.quarantine_stored = quarantined
         for run in runs:
@@ -133,6 +134,7 @@ class Heartbeat:
         for place in reply.lost:
             if (run := runs[place - 1]).interrupt("lease_lost"):
                 log.warning("%s has lost its lease, and is interrupted", run, extra=run.log_fields)
+        return True
 
     async def _register_again(self, timeout: float) -> None:
         """A failover has lost this worker's row. If its beats are refused even with the row back,
